@@ -1,0 +1,156 @@
+#include "core/lifetimes.hpp"
+
+#include <algorithm>
+#include <stdexcept>
+
+#include "core/interrupt.hpp"
+#include "core/sorting.hpp"
+
+namespace planner {
+namespace {
+
+class CopyFinder {
+ public:
+  CopyFinder(const Graph& graph, Column schedule)
+      : graph_(graph), schedule_(schedule), first_copy_(graph.buffers() + 1) {
+    std::vector<i64> runs(graph.ops());
+    for (i64 step = 0; step < schedule.size(); ++step) {
+      if (schedule[step] < 0 || schedule[step] >= graph.ops()) {
+        throw std::invalid_argument("the schedule names an operator that the trace lacks");
+      }
+      ++runs[schedule[step]];
+    }
+    for (i64 b = 0; b < graph.buffers(); ++b) {
+      const i64 count = !graph.is_placed(b) ? 0 : graph.is_source(b) ? 1 : runs[graph.producer[b]];
+      copies_.buffer.insert(copies_.buffer.end(), count, b);
+      first_copy_[b + 1] = first_copy_[b] + count;
+    }
+    copies_.start.assign(copies_.buffer.size(), kForever);
+    copies_.end.assign(copies_.buffer.size(), kUnset);
+    copies_.written_over.assign(copies_.buffer.size(), kNone);
+  }
+
+  Copies from_spans() {
+    i64 finish = kUnset;
+    for (i64 b = 0; b < graph_.buffers(); ++b) {
+      if (!graph_.external[b]) finish = std::max(finish, graph_.end[b]);
+    }
+    for (i64 b = 0; b < graph_.buffers(); ++b) {
+      if (graph_.external[graph_.storage[b]]) continue;
+      const i64 copy = first_copy_[graph_.storage[b]];
+      if (graph_.start[b] != kUnset) {
+        copies_.start[copy] = std::min(copies_.start[copy], graph_.start[b]);
+      }
+      hold(copy, graph_.keep[b] ? finish : graph_.end[b]);
+    }
+    return std::move(copies_);
+  }
+
+  Copies from_schedule(Release release) {
+    serving_.assign(graph_.buffers(), kNone);
+    first_run_.assign(graph_.ops(), kNone);
+    for (i64 b = 0; b < graph_.buffers(); ++b) {
+      if (graph_.is_source(b) && graph_.is_placed(b)) serving_[b] = first_copy_[b];
+    }
+    for (i64 step = 0; step < schedule_.size(); ++step) {
+      poll_interrupt(step);
+      run(step);
+    }
+    std::vector<bool> spoken_for(copies_.buffer.size());
+    for (i64 b = 0; b < graph_.buffers(); ++b) {
+      if (graph_.is_source(b) && graph_.is_placed(b)) hold_source(b);
+      const i64 copy = copy_serving(b);
+      if (copy == kNone) continue;
+      if (release == Release::kAsRecorded) hold(copy, std::min(graph_.end[b], graph_.ops()));
+      if (graph_.keep[b]) hold(copy, schedule_.size());
+      if (graph_.keep[b] || graph_.is_source(b)) spoken_for[copy] = true;
+    }
+    settle_overwrites(spoken_for);
+    return std::move(copies_);
+  }
+
+ private:
+  void hold(i64 copy, i64 end) { copies_.end[copy] = std::max(copies_.end[copy], end); }
+
+  // A view that an operator made stays on the copy it was made from; any other follows the newest.
+  i64 copy_serving(i64 buffer) const {
+    return serving_[graph_.producer[buffer] != kNone ? buffer : graph_.storage[buffer]];
+  }
+
+  void run(i64 step) {
+    const i64 op = schedule_[step];
+    if (first_run_[op] == kNone) first_run_[op] = step;
+    const bool repeat = first_run_[op] != step;
+    for (i64 input : graph_.inputs[op]) {
+      if (repeat && std::ranges::count(graph_.updates[op], input)) continue;
+      if (const i64 copy = copy_serving(input); copy != kNone) hold(copy, step + 1);
+    }
+    for (i64 output : graph_.outputs[op]) {
+      if (graph_.is_view(output)) continue;
+      const i64 copy = serving_[output] == kNone ? first_copy_[output] : serving_[output] + 1;
+      serving_[output] = copy;
+      copies_.start[copy] = step;
+      hold(copy, step + 1);
+      const i64 target = graph_.overwrites[output];
+      if (target != kNone) copies_.written_over[copy] = copy_serving(target);
+    }
+    for (i64 output : graph_.outputs[op]) {
+      if (graph_.is_view(output)) serving_[output] = serving_[graph_.storage[output]];
+    }
+  }
+
+  void hold_source(i64 source) {
+    const i64 copy = first_copy_[source], steps = schedule_.size();
+    const i64 start = graph_.source_start(source), end = graph_.source_end(source);
+    copies_.start[copy] = start < graph_.ops() ? first_run_[start] : steps - 1;
+    hold(copy, end < graph_.ops() ? first_run_[end - 1] + 1 : steps);
+  }
+
+  // An output takes its input's bytes only if nothing needs them later, and only one output can.
+  void settle_overwrites(std::vector<bool>& spoken_for) {
+    for (i64 copy = 0; copy < std::ssize(copies_.buffer); ++copy) {
+      i64& old = copies_.written_over[copy];
+      if (old == kNone) continue;
+      if (spoken_for[old] || copies_.end[old] != copies_.start[copy] + 1) {
+        old = kNone;
+      } else {
+        spoken_for[old] = true;
+      }
+    }
+  }
+
+  const Graph& graph_;
+  Column schedule_;
+  std::vector<i64> first_copy_, serving_, first_run_;
+  Copies copies_;
+};
+
+}  // namespace
+
+Copies find_copies(const Graph& graph, Column schedule, Release release) {
+  CopyFinder finder(graph, schedule);
+  return graph.ops() ? finder.from_schedule(release) : finder.from_spans();
+}
+
+i64 peak_bytes(const Graph& graph, const Copies& copies, i64 unit) {
+  std::vector<i64> end = copies.end, size(copies.buffer.size());
+  for (std::size_t copy = 0; copy < size.size(); ++copy) {
+    size[copy] = round_up(graph.size[copies.buffer[copy]], unit);
+    if (copies.written_over[copy] != kNone) --end[copies.written_over[copy]];
+  }
+  return peak_load(copies.start, end, size);
+}
+
+i64 peak_load(Column start, Column end, Column size) {
+  const std::vector<i64> deaths = order_by(end);
+  auto death = deaths.begin();
+  i64 load = 0, peak = 0;
+  for (i64 born : order_by(start)) {
+    for (; death != deaths.end() && end[*death] <= start[born]; ++death) load -= size[*death];
+    load += size[born];
+    peak = std::max(peak, load);
+  }
+  return peak;
+}
+
+}  // namespace planner

@@ -1,0 +1,9 @@
+from planner.core.columns import Column
+from planner.core.trace import Trace
+
+def peak(trace: Trace, schedule: Column, unit: int, as_recorded: bool) -> int: ...
+def copies_and_blocks(
+    trace: Trace, schedule: Column, unit: int, as_recorded: bool
+) -> tuple[
+    tuple[Column, Column, Column, Column], tuple[Column, Column, Column, Column, Column]
+]: ...

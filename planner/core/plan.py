@@ -1,0 +1,69 @@
+"""What every strategy returns."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+from planner.core.columns import Column, column
+from planner.core.errors import InputError, InvalidPlanError, quote
+from planner.core.trace import Trace
+
+
+class Placement(NamedTuple):
+    buffer: str
+    start: int
+    end: int
+    offset: int
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Plan:
+    """A schedule, and an offset for each copy of each buffer. The placements are columns."""
+
+    trace: str | None  # the digest of the trace that it was made for
+    strategy: str = ""
+    peak_bytes: int
+    alignment: int
+    schedule: Column
+    ids: Sequence[str]
+    buffer: Column  # indices into `ids`
+    start: Column
+    end: Column
+    offset: Column
+    device: str | None = None
+    meta: Any = None
+    placement_meta: Mapping[int, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        for name in ("schedule", "buffer", "start", "end", "offset"):
+            object.__setattr__(self, name, column(getattr(self, name)))
+        if not len(self.buffer) == len(self.start) == len(self.end) == len(self.offset):
+            raise InvalidPlanError("the columns of the placements differ in length")
+        if len(self.buffer) and not 0 <= self.buffer.min() <= self.buffer.max() < len(self.ids):
+            raise InvalidPlanError("a placement names no buffer")
+        if not (0 < self.alignment <= 2**30 and 0 <= self.peak_bytes <= 2**62):
+            raise InvalidPlanError("the plan's alignment or peak_bytes is out of range")
+
+    def __repr__(self) -> str:
+        return f"<Plan {self.strategy!r}: {self.peak_bytes} bytes, {len(self.buffer)} placements>"
+
+    @property
+    def placements(self) -> list[Placement]:
+        return list(map(Placement._make, self.rows()))
+
+    def rows(self) -> Iterator[tuple[str, int, int, int]]:
+        names = map(self.ids.__getitem__, self.buffer.tolist())
+        return zip(names, self.start.tolist(), self.end.tolist(), self.offset.tolist(), strict=True)
+
+    def bound_to(self, trace: Trace) -> "Plan":
+        """The same plan, with `buffer` counting the trace's own rows."""
+        if self.trace is not None and self.trace != trace.digest:
+            raise InputError(f"the plan was made for another trace than {quote(trace.name)}")
+        if self.ids is trace.buffers.ids:
+            return self
+        row_of = {name: row for row, name in enumerate(trace.buffers.ids)}
+        rows = column([row_of.get(name, -1) for name in self.ids])[self.buffer]
+        if (rows < 0).any():
+            unknown = self.ids[self.buffer[rows.argmin()]]
+            raise InvalidPlanError(f"{quote(unknown)} is placed, but is not in the trace")
+        return replace(self, ids=trace.buffers.ids, buffer=rows)

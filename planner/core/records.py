@@ -1,0 +1,179 @@
+"""Buffers and operators one at a time, as files and recorders state them, to and from tables."""
+
+from collections.abc import Sequence
+from itertools import chain
+from operator import attrgetter
+from typing import Any, TypeVar
+
+import msgspec
+import numpy as np
+
+from planner.core.columns import Column, Lists, column
+from planner.core.errors import RowError, quote, suggest
+from planner.core.tables import BUFFER_DEFAULTS, KINDS, OP_DEFAULTS, OP_LISTS, Buffers, Ops
+
+
+class Record(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True, gc=False):
+    pass
+
+
+class BufferRecord(Record):
+    id: str
+    size: int | None = None
+    kind: str = KINDS[0]
+    start: int | None = None
+    end: int | None = None
+    view_of: str | None = None
+    view_offset: int = 0
+    view_size: int | None = None
+    overwrites: str | None = None
+    offset: int | None = None
+    alignment: int = 1
+    external: bool = False
+    keep: bool = False
+    requires_grad: bool = False
+    stream: int = 0
+    pool: int = 0
+    meta: Any = None
+
+
+class OpRecord(Record):
+    name: str = ""
+    inputs: list[str] = []
+    outputs: list[str] = []
+    cost: int = 0
+    recomputable: bool = True
+    updates: list[str] = []
+    repeat_skips_updates: bool = False
+    elementwise: bool = False
+    saves: list[str] = []
+    meta: Any = None
+
+
+_REFERENCES = ("view_of", "overwrites")
+AnyRecord = TypeVar("AnyRecord", BufferRecord, OpRecord)
+
+
+def _defaults(kind: type[Record]) -> dict[str, Any]:
+    return {field.name: field.default for field in msgspec.structs.fields(kind)}
+
+
+class _Tabulator:
+    """Turns the fields of one table's records into columns."""
+
+    def __init__(self, table: str, records: Sequence[Record], names: list[str]) -> None:
+        self.table, self.records, self.names = table, records, names
+
+    def fault(self, row: int, cause: str) -> RowError:
+        return RowError(self.table, row, self.names[row], cause)
+
+    def field(self, name: str) -> list[Any]:
+        return list(map(attrgetter(name), self.records))
+
+    def given(self, fields: Sequence[str], kind: type[Record]) -> dict[str, list[Any]]:
+        """The fields that some record sets."""
+        defaults = _defaults(kind)
+        values = ((name, self.field(name)) for name in fields)
+        return {name: rows for name, rows in values if rows.count(defaults[name]) != len(rows)}
+
+    def meta(self) -> dict[int, Any]:
+        values = self.given(["meta"], BufferRecord).get("meta", [])
+        return {row: value for row, value in enumerate(values) if value is not None}
+
+    def integers(self, name: str, values: list[Any], absent: int) -> Column:
+        if absent < 0 and absent in values:  # it would pass for the field being left out
+            raise self.fault(values.index(absent), f"{name} {absent} is negative")
+        if None in values:
+            values = [absent if value is None else value for value in values]
+        try:
+            return column(values)
+        except OverflowError:
+            row = next(row for row, value in enumerate(values) if not -(2**63) <= value < 2**63)
+            raise self.fault(row, f"{name} {quote(values[row])} overflows 64 bits") from None
+
+    def coded(self, name: str, values: list[Any], codes: dict[Any, int]) -> Column:
+        try:
+            return column(list(map(codes.__getitem__, values)))
+        except KeyError as error:
+            [word] = error.args
+            cause = f"unknown kind {quote(word)}; {suggest(word, KINDS)}"
+            if name != "kind":
+                cause = f"{name} names the unknown id {quote(word)}"
+            raise self.fault(values.index(word), cause) from None
+
+    def lists(self, name: str, row_of: dict[Any, int]) -> Lists:
+        rows = self.field(name)
+        try:
+            values = list(map(row_of.__getitem__, chain.from_iterable(rows)))
+        except KeyError as error:
+            [word] = error.args
+            row = next(row for row, ids in enumerate(rows) if word in ids)
+            raise self.fault(row, f"{name} names the unknown id {quote(word)}") from None
+        return Lists.from_lengths(list(map(len, rows)), values)
+
+
+def tabulate(buffers: Sequence[BufferRecord], ops: Sequence[OpRecord] = ()) -> tuple[Buffers, Ops]:
+    """The tables of a trace: `Trace(*tabulate(buffers, ops))`."""
+    ids = [buffer.id for buffer in buffers]
+    table = _Tabulator("buffers", buffers, ids)
+    fields = table.given(list(BUFFER_DEFAULTS), BufferRecord)
+    if "size" not in fields or None in fields["size"]:
+        for row, buffer in enumerate(buffers):
+            if buffer.size is None and buffer.view_of is None:
+                raise table.fault(row, "it needs a size, or view_of")
+
+    row_of: dict[str | None, int] = {None: -1}
+    if ops or any(name in fields for name in _REFERENCES):
+        row_of.update(zip(ids, range(len(ids)), strict=True))
+    columns = {}
+    for name, values in fields.items():
+        if name in _REFERENCES:
+            columns[name] = table.coded(name, values, row_of)
+        elif name == "kind":
+            columns[name] = table.coded(name, values, {k: code for code, k in enumerate(KINDS)})
+        else:
+            columns[name] = table.integers(name, values, BUFFER_DEFAULTS[name])
+    return Buffers.of(ids, table.meta(), **columns), _tabulate_ops(ops, row_of)
+
+
+def _tabulate_ops(ops: Sequence[OpRecord], row_of: dict[str | None, int]) -> Ops:
+    table = _Tabulator("ops", ops, [op.name for op in ops])
+    columns: dict[str, Column | Lists] = {name: table.lists(name, row_of) for name in OP_LISTS}
+    for name, values in table.given(list(OP_DEFAULTS), OpRecord).items():
+        columns[name] = table.integers(name, values, OP_DEFAULTS[name])
+    return Ops.of(table.names, table.meta(), **columns)
+
+
+def _set_fields(
+    records: list[AnyRecord], table: Buffers | Ops, defaults: dict[str, int], ids: Sequence[str]
+) -> list[AnyRecord]:
+    record_defaults = _defaults(BufferRecord) | _defaults(OpRecord)
+    for name, default in defaults.items():
+        rows = np.flatnonzero(getattr(table, name) != default)
+        values = getattr(table, name)[rows].tolist()
+        if name in _REFERENCES or name == "kind":
+            values = map((KINDS if name == "kind" else ids).__getitem__, values)
+        elif isinstance(record_defaults[name], bool):
+            values = map(bool, values)
+        for row, value in zip(rows.tolist(), values, strict=True):
+            setattr(records[row], name, value)
+    for row, meta in table.meta.items():
+        records[row].meta = meta
+    return records
+
+
+def buffer_records(buffers: Buffers) -> list[BufferRecord]:
+    is_view = (buffers.view_of >= 0).tolist()
+    records = [
+        BufferRecord(name, None if view else 0)
+        for name, view in zip(buffers.ids, is_view, strict=True)
+    ]
+    return _set_fields(records, buffers, BUFFER_DEFAULTS, buffers.ids)
+
+
+def op_records(ops: Ops, ids: Sequence[str]) -> list[OpRecord]:
+    records = [OpRecord(name) for name in ops.names]
+    for name in OP_LISTS:
+        for record, rows in zip(records, getattr(ops, name), strict=True):
+            setattr(record, name, [ids[row] for row in rows])
+    return _set_fields(records, ops, OP_DEFAULTS, ids)

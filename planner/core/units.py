@@ -1,0 +1,49 @@
+"""Byte counts and durations, as people type and read them."""
+
+import re
+from fractions import Fraction
+
+from planner.core.errors import InputError, quote
+
+MAX_BYTES = 2**60  # leaves int64 room for rounding and for the sum of any two
+
+_UNITS: dict[str, int | Fraction] = {"": 1, "b": 1}
+for _power, _prefix in enumerate("kmgtp", start=1):
+    _UNITS |= {_prefix: 1024**_power, f"{_prefix}ib": 1024**_power, f"{_prefix}b": 1000**_power}
+
+_QUANTITY = re.compile(r"(\d{1,30}\.?\d{0,30}|\.\d{1,30})(e\+?\d{1,2})?\s*([a-z%]*)")
+
+
+def parse_bytes(text: int | str, whole: int | None = None) -> int:
+    """Read `4096`, `6GiB` or `1.5 GB`; given the `whole`, also a share of it such as `50%`."""
+    match = _QUANTITY.fullmatch(str(text).strip().lower().replace("_", ""))
+    units = _UNITS if whole is None else {**_UNITS, "%": Fraction(whole, 100)}
+    examples = "4096, 512MiB or 6GiB" + ("" if whole is None else ", or a share such as 50%")
+    if not match or match[3] not in units:
+        raise InputError(f"{quote(text)} is not a size: write it like {examples}")
+    count = Fraction(match[1] + (match[2] or "")) * units[match[3]]
+    if match[3] in ("", "b") and count.denominator != 1:
+        raise InputError(f"{quote(text)} is not a whole number of bytes: write it like {examples}")
+    if count > MAX_BYTES:
+        raise InputError(f"{quote(text)} is above the limit of {format_bytes(MAX_BYTES)}")
+    return int(count)
+
+
+def format_bytes(count: float) -> str:
+    if abs(count) < 1024:
+        return f"{count:.0f} B"
+    for unit in ("KiB", "MiB", "GiB", "TiB", "PiB"):
+        count /= 1024
+        if abs(count) < 1024:
+            return f"{count:.2f} {unit}"
+    return f"{count / 1024:.2f} EiB"
+
+
+def format_seconds(seconds: float) -> str:
+    if seconds >= 1:
+        return f"{seconds:.2f} s"
+    return f"{seconds * 1e3:.0f} ms" if seconds >= 0.1 else f"{seconds * 1e3:.1f} ms"
+
+
+def round_up(count: int, unit: int) -> int:
+    return -(-count // unit) * unit

@@ -1,0 +1,67 @@
+"""The check that every plan passes, and the only source of a plan's figures."""
+
+from dataclasses import dataclass
+
+from planner._native import verifier
+from planner.core.errors import InvalidPlanError, quote
+from planner.core.plan import Plan
+from planner.core.trace import Trace
+
+_MESSAGES = {
+    "external-left-out": "peak_bytes leaves out the external buffers",
+    "takes-no-placement": "{buffer} is placed at {when}, but is a view or is external",
+    "empty-lifetime": "{buffer}, placed at {when}, has an empty lifetime",
+    "below-arena": "{buffer}, placed at {when}, lies below the arena",
+    "past-arena": "{buffer}, placed at {when}, ends past the arena",
+    "unaligned": "{buffer}, placed at {when}, is not aligned",
+    "left-fixed-offset": "{buffer}, placed at {when}, is not at its fixed offset",
+    "not-placed-once": "{buffer} needs exactly one placement",
+    "not-placed-per-run": "{buffer} needs one placement for each run of its operator",
+    "not-held": "{buffer} must be held at {when}, but is not",
+    "not-kept": "{buffer} must be in memory at the finish, but is not",
+    "schedule-without-ops": "the plan has a schedule, but the trace has no operators",
+    "unknown-op": "{when} names an operator that the trace lacks",
+    "out-of-order": "{when} runs before an earlier operator has run",
+    "ops-left-out": "the schedule leaves out operators",
+    "repeats-run-once": "{when} repeats an operator that may run only once",
+    "cost-overflow": "the recompute cost overflows at {when}",
+    "read-missing": "{when} reads {buffer}, which is not in memory",
+    "read-changed": "{when} recomputes from {buffer}, which has been updated since",
+    "overlap": "{buffer} overlaps {other} at {when}",
+}
+
+
+@dataclass(frozen=True)
+class Figures:
+    """What a valid plan needs."""
+
+    peak_bytes: int
+    live_bytes: int
+    recompute_cost: int
+    recomputed_ops: int
+
+
+def verify(trace: Trace, plan: Plan) -> Figures:
+    """Check the plan and measure it. Raises InvalidPlanError with the first broken rule."""
+    plan = plan.bound_to(trace)
+    fault, figures = verifier.check(trace, plan)
+    if fault is None:
+        return Figures(plan.peak_bytes, *figures)
+    rule, buffer, step, other = fault
+    ids = trace.buffers.ids
+    raise InvalidPlanError(
+        _MESSAGES[rule].format(
+            buffer=quote(ids[buffer]) if buffer >= 0 else None,
+            other=quote(ids[other]) if other >= 0 else None,
+            when=describe_step(trace, plan, step),
+        )
+    )
+
+
+def describe_step(trace: Trace, plan: Plan, step: int) -> str:
+    if not trace.ops:
+        return f"time {step}"
+    if 0 <= step < len(plan.schedule) and 0 <= plan.schedule[step] < len(trace.ops):
+        op = plan.schedule[step]
+        return f"step {step} (operator {op}, {quote(trace.ops.names[op])})"
+    return f"step {step}"

@@ -1,0 +1,77 @@
+"""The plan format."""
+
+from typing import Annotated, Any
+
+import msgspec
+import numpy as np
+
+from planner.core.columns import column
+from planner.core.plan import Plan
+from planner.formats import typed_json
+from planner.formats.files import InputFile, StrPath, naming_file
+
+FORMAT, VERSION = "planner-plan", 1
+
+Integer = Annotated[int, msgspec.Meta(ge=-(2**62), le=2**62)]
+
+
+class PlacementRecord(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True, gc=False):
+    buffer: str
+    start: Integer
+    end: Integer
+    offset: Integer
+    meta: Any = None
+
+
+class PlanDocument(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
+    format: str
+    version: int
+    trace: str | None = None
+    strategy: str = ""
+    device: str | None = None
+    peak_bytes: Annotated[int, msgspec.Meta(ge=0, le=2**62)]
+    alignment: Annotated[int, msgspec.Meta(ge=1, le=2**30)]
+    meta: Any = None
+    schedule: list[Integer]
+    placements: list[PlacementRecord]
+
+
+def load_plan(path: StrPath) -> Plan:
+    """Read a saved plan. `verify` says whether it is valid."""
+    with naming_file(path):
+        document = typed_json.decode(InputFile(path).utf8(), PlanDocument, FORMAT, VERSION)
+    rows = document.placements
+    return Plan(
+        trace=document.trace,
+        strategy=document.strategy,
+        peak_bytes=document.peak_bytes,
+        alignment=document.alignment,
+        schedule=column(document.schedule),
+        ids=[row.buffer for row in rows],
+        buffer=np.arange(len(rows)),
+        start=column([row.start for row in rows]),
+        end=column([row.end for row in rows]),
+        offset=column([row.offset for row in rows]),
+        device=document.device,
+        meta=document.meta,
+        placement_meta={i: row.meta for i, row in enumerate(rows) if row.meta is not None},
+    )
+
+
+def encode(plan: Plan) -> bytes:
+    placements = [PlacementRecord(*row) for row in plan.rows()]
+    for row, meta in plan.placement_meta.items():
+        placements[row].meta = meta
+    document = PlanDocument(
+        format=FORMAT,
+        version=VERSION,
+        trace=plan.trace,
+        strategy=plan.strategy,
+        device=plan.device,
+        peak_bytes=plan.peak_bytes,
+        alignment=plan.alignment,
+        meta=plan.meta,
+        schedule=plan.schedule.tolist(),
+        placements=placements,
+    )
+    return typed_json.encode(document, tables=("placements",))

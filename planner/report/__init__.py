@@ -1,0 +1,1 @@
+"""Evaluating strategies, and showing the results."""

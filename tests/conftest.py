@@ -1,0 +1,24 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+    max_examples=int(os.environ.get("PLANNER_EXAMPLES", "100")),
+)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        from planner.execution.gpu import why_no_gpu
+
+        if reason := why_no_gpu():
+            if os.environ.get("PLANNER_REQUIRE_GPU"):
+                pytest.fail(reason)
+            pytest.skip(reason)
