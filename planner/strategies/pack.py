@@ -1,16 +1,39 @@
-"""Our own packer."""
+"""Our own packer. docs/packing.md describes the method."""
 
-from planner._native import classic
+from typing import Annotated
+
+import msgspec
+
+from planner._native import packing
 from planner.core.columns import Column
+from planner.core.lifetimes import Blocks
 from planner.strategies.options import Options
 from planner.strategies.placing import place, unconstrained
-from planner.strategies.strategy import Planned, Request
+from planner.strategies.strategy import Planned, Request, Strategy
+
+
+class PackOptions(Options, frozen=True, kw_only=True):
+    effort: Annotated[float, msgspec.Meta(ge=0, le=1e6)] = 1
 
 
 def pack_schedule(request: Request, schedule: Column | None = None, effort: float = 1) -> Planned:
     """Lay out a schedule, stopping as soon as the arena fits the request's budget."""
-    return Planned(place(request, unconstrained(classic.first_fit), schedule))
+    # Streams share the budget, so no one of them can tell when it has done enough.
+    target = 0 if request.separate_streams else max(request.arena_budget or 0, 0)
+    proofs = []
+
+    def packer(blocks: Blocks) -> Column:
+        offsets, optimal = packing.pack(blocks, target, effort, request.time_limit or 0)
+        proofs.append(optimal)
+        return offsets
+
+    return Planned(place(request, unconstrained(packer), schedule), optimal=all(proofs))
 
 
-def _run(request: Request, options: Options) -> Planned:
-    return pack_schedule(request)
+def _run(request: Request, options: PackOptions) -> Planned:
+    return pack_schedule(request, effort=options.effort)
+
+
+PACK = Strategy(
+    "pack", "placement", "A search for the smallest arena, aimed at the bound.", _run, PackOptions
+)

@@ -1,0 +1,28 @@
+// Our own packer. docs/packing.md describes the method.
+#pragma once
+
+#include <vector>
+
+#include "core/blocks.hpp"
+
+namespace planner {
+
+struct PackGoal {
+  i64 target = 0;         // stop as soon as the arena is no larger than this
+  double effort = 1;      // scales the counted work; 0 makes only the quick skyline passes
+  double time_limit = 0;  // seconds, or 0 to let the clock play no part
+};
+
+struct Packing {
+  std::vector<i64> offsets;  // one for each block
+  i64 arena = 0;
+  i64 lower_bound = 0;  // proved: no arena is smaller
+
+  bool optimal() const { return arena == lower_bound; }
+};
+
+// The smallest layout found, which may be above the target. Without a time limit, the same
+// problem and goal always give the same layout.
+Packing pack(const Problem& problem, const PackGoal& goal = {});
+
+}  // namespace planner
