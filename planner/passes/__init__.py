@@ -1,1 +1,15 @@
-"""Functions from a trace to a leaner trace."""
+"""Functions from one trace to another."""
+
+from planner.passes.inference import drop_parameter_gradients, forward_only
+from planner.passes.overwriting import in_place
+from planner.passes.registry import PASSES, apply_passes
+from planner.passes.scratch import share_scratch
+
+__all__ = [
+    "PASSES",
+    "apply_passes",
+    "drop_parameter_gradients",
+    "forward_only",
+    "in_place",
+    "share_scratch",
+]

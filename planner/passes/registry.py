@@ -1,0 +1,36 @@
+"""The passes by name."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from planner.core.errors import InputError, quote, suggest
+from planner.core.trace import Trace
+from planner.passes.inference import drop_parameter_gradients, forward_only
+from planner.passes.overwriting import in_place
+from planner.passes.scratch import share_scratch
+
+PASSES: dict[str, Callable[[Trace], Trace]] = {
+    "in-place": in_place,
+    "share-scratch": share_scratch,
+    "drop-parameter-gradients": drop_parameter_gradients,
+    "forward-only": forward_only,
+}
+
+
+def apply_passes(trace: Trace, names: Sequence[str]) -> Trace:
+    """Run the named passes in order. The result's `source["passes"]` lists them."""
+    names = [names] if isinstance(names, str) else names
+    names = [name.strip().replace("_", "-") for name in names]
+    for name in names:
+        if name not in PASSES:
+            raise InputError(f"unknown pass {quote(name)}; {suggest(name, PASSES)}")
+    if not names:
+        return trace
+    for name in names:
+        try:
+            trace = PASSES[name](trace)
+        except InputError as error:
+            raise InputError(f"pass {name}: {error}") from None
+    earlier = trace.source.get("passes")
+    done = [*earlier, *names] if isinstance(earlier, list) else names
+    return replace(trace, source={**trace.source, "passes": done})
