@@ -17,9 +17,13 @@ from planner.core.errors import (
 from planner.core.plan import Plan
 from planner.core.trace import Trace
 from planner.core.verify import verify
+from planner.execution.replaying import replay
 from planner.formats.loading import load
 from planner.formats.plan_file import load_plan
 from planner.formats.saving import save
+from planner.report.evaluation import evaluate
+from planner.report.results import Report
+from planner.strategies.registry import strategy
 from planner.strategies.solving import solve
 
 __all__ = [
@@ -29,11 +33,15 @@ __all__ = [
     "NotApplicableError",
     "Plan",
     "PlannerError",
+    "Report",
     "Trace",
+    "evaluate",
     "load",
     "load_plan",
+    "replay",
     "save",
     "solve",
+    "strategy",
     "verify",
 ]
 

@@ -11,7 +11,7 @@ import msgspec
 from rich.console import Console
 
 from planner.core.progress import Advance
-from planner.report.text import printable
+from planner.core.text import printable
 
 if TYPE_CHECKING:
     from rich.progress import Progress

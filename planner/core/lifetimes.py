@@ -59,16 +59,20 @@ class Lifetimes:
         np.maximum.at(highest, self.block, per_buffer[self.buffer])
         return highest
 
-    def plan(self, offsets: Column) -> Plan:
+    def plan(self, block_offsets: Column) -> Plan:
+        return self.plan_copies(block_offsets[self.block])
+
+    def plan_copies(self, offsets: Column) -> Plan:
+        arena = int((offsets + self.blocks.size[self.block]).max(initial=0))
         return Plan(
             trace=self.trace.digest,
-            peak_bytes=self.blocks.top(offsets) + self.trace.external_bytes(self.alignment),
+            peak_bytes=arena + self.trace.external_bytes(self.alignment),
             alignment=self.alignment,
             schedule=self.schedule,
             ids=self.trace.buffers.ids,
             buffer=self.buffer,
             start=self.start,
             end=self.end,
-            offset=offsets[self.block],
+            offset=offsets,
             device=self.trace.device,
         )

@@ -1,12 +1,16 @@
-"""The plan format."""
+"""The plan format, and plans as minimalloc's CSV."""
 
+import csv
+import io
 from typing import Annotated, Any
 
 import msgspec
 import numpy as np
 
-from planner.core.columns import column
+from planner.core.columns import NONE, column
 from planner.core.plan import Plan
+from planner.core.text import csv_cell
+from planner.core.trace import Trace
 from planner.formats import typed_json
 from planner.formats.files import InputFile, StrPath, naming_file
 
@@ -75,3 +79,29 @@ def encode(plan: Plan) -> bytes:
         placements=placements,
     )
     return typed_json.encode(document, tables=("placements",))
+
+
+def encode_csv(trace: Trace, plan: Plan) -> bytes:
+    """One row for each placement, as minimalloc writes a solution.
+
+    A recomputed copy is named `id@step`. A buffer that is written over in place ends a step early,
+    because the format has no way to let two rows share bytes.
+    """
+    plan = plan.bound_to(trace)
+    buffers = trace.buffers
+    rows = list(zip(plan.buffer.tolist(), plan.rows(), strict=True))
+    taken_over = {
+        (int(trace.storage[buffers.overwrites[row]]), start + 1, offset)
+        for row, (_, start, _, offset) in rows
+        if buffers.overwrites[row] != NONE
+    }
+    stream = io.StringIO()
+    writer = csv.writer(stream, lineterminator="\n")
+    writer.writerow(["id", "lower", "upper", "size", "offset"])
+    sizes, seen = buffers.size.tolist(), set()
+    for row, (name, start, end, offset) in rows:
+        upper = end - ((row, end, offset) in taken_over)
+        label = csv_cell(f"{name}@{start}" if row in seen else name)
+        writer.writerow([label, start, upper, sizes[row], offset])
+        seen.add(row)
+    return stream.getvalue().encode()

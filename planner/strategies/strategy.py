@@ -9,6 +9,7 @@ from planner.core.trace import Trace
 from planner.strategies.options import Options
 
 BudgetOn = Literal["arena", "live"]
+Role = Literal["placement", "recompute", "allocator"]
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,8 @@ class Strategy:
     """
 
     name: str
-    role: Literal["placement", "recompute", "allocator"]
+    role: Role
     summary: str
     run: Callable[[Request, Any], Planned | Simulated]
     options: type[Options] = Options
+    built_in: bool = True

@@ -1,0 +1,187 @@
+"""Lifetimes as a table with the columns id, lower, upper and size, as minimalloc writes them."""
+
+import csv
+import io
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import islice
+
+import numpy as np
+
+from planner.core.columns import NONE, Column, column
+from planner.core.errors import InputError, RowError, quote, suggest
+from planner.core.tables import Buffers
+from planner.core.trace import Trace
+from planner.formats.files import InputFile
+from planner.formats.reader import Reader
+
+_DELIMITERS = ",;\t|"
+_REQUIRED = ("lower", "upper", "size")
+_COLUMNS = {
+    **{name: name for name in ("id", *_REQUIRED, "offset", "alignment", "gaps", "hint")},
+    **{"buffer": "id", "buffer_id": "id", "name": "id"},
+    **{"start": "lower", "begin": "lower", "end": "upper"},
+}
+_BLANK = {"offset": NONE, "alignment": 1}
+_TITLE_LINES = 50
+
+
+@dataclass(frozen=True)
+class _Header:
+    line: int
+    delimiter: str
+    cells: list[str]
+
+
+def _key(cell: str) -> str:
+    return re.sub(r"[\s-]+", "_", cell.strip().lstrip("#").strip().strip('"').lower())
+
+
+def _find_header(text: str) -> _Header | None:
+    """The first line that names two of our columns; a title may stand above it."""
+    for number, line in enumerate(islice(io.StringIO(text, newline=None), _TITLE_LINES), start=1):
+        if line.lstrip().startswith(("{", "[")) or "\0" in line:
+            break
+        for delimiter in (*_DELIMITERS, " "):
+            [cells] = csv.reader([line.rstrip("\n")], delimiter=delimiter, skipinitialspace=True)
+            named = {_COLUMNS.get(_key(cell)) for cell in cells} - {None}
+            if len(named) >= (2 if delimiter != " " else 3) and (
+                len(named) > 2 or len(named) * 2 >= len(cells)
+            ):
+                return _Header(number, delimiter, cells)
+    return None
+
+
+class _Table:
+    def __init__(self, text: str, header: _Header) -> None:
+        self.header = header
+        self.notes: list[str] = []
+        self.position = self._positions()
+        self._body = text.split("\n", header.line)[header.line :]
+        self.cells = self._split_plain() or self._split_carefully()
+
+    def fault(self, row: int, cause: str) -> InputError:
+        return InputError(f"line {self.lines[row]}: {cause}")
+
+    def _positions(self) -> dict[str, int]:
+        position: dict[str, int] = {}
+        place, keys = f"line {self.header.line}", list(map(_key, self.header.cells))
+        for index, key in enumerate(keys):
+            if key == "name" and "id" in keys:
+                continue
+            if key in _COLUMNS and position.setdefault(_COLUMNS[key], index) != index:
+                raise InputError(f"{place}: two columns give {_COLUMNS[key]!r}")
+        for index, key in enumerate(keys):
+            if key and index not in position.values():
+                hint = suggest(key, [name for name in _COLUMNS if _COLUMNS[name] not in position])
+                if hint.startswith("did") and key != "name":
+                    raise InputError(f"{place}: unknown column {quote(key)}; {hint}")
+                self.notes.append(f"the column {quote(key)} is ignored")
+        for name in _REQUIRED:
+            if name not in position:
+                raise InputError(f"{place}: there is no {name!r} column (id, lower, upper, size)")
+        return position
+
+    def _split_plain(self) -> list[list[str]] | None:
+        """Several times faster than the csv module, for a file with no quotes or ragged rows."""
+        body, delimiter = "".join(self._body).rstrip("\n"), self.header.delimiter
+        width, rows = len(self.header.cells), body.count("\n") + 1
+        if '"' in body or " " in body or delimiter * 2 in body:
+            return None
+        cells = body.replace("\n", f"{delimiter}\n{delimiter}").split(delimiter)
+        if (
+            len(cells) != rows * (width + 1) - 1
+            or cells[width :: width + 1].count("\n") != rows - 1
+        ):
+            return None
+        if cells[:width] in (self.header.cells, [""] * width) or "#" in body:
+            return None
+        self.lines: Sequence[int] = range(self.header.line + 1, self.header.line + 1 + rows)
+        return [cells[index :: width + 1] for index in range(width)]
+
+    def _split_carefully(self) -> list[list[str]]:
+        stream = io.StringIO("".join(self._body))
+        reader = csv.reader(stream, delimiter=self.header.delimiter, skipinitialspace=True)
+        width, needed = len(self.header.cells), max(self.position[n] for n in _REQUIRED) + 1
+        header = [cell.strip() for cell in self.header.cells]
+        rows, lines = [], []
+        try:
+            for cells in reader:
+                row, line = [cell.strip() for cell in cells], self.header.line + reader.line_num
+                is_comment = bool(row) and row[0].startswith("#") and len(row) < needed
+                if not any(row) or row == header or is_comment:
+                    continue
+                if len(row) < needed:
+                    raise InputError(f"line {line}: the row is cut off after {len(row)} values")
+                if any(row[width:]):
+                    raise InputError(
+                        f"line {line}: {len(row)} values for {width} columns; "
+                        "does a number have a thousands separator, as in 4,096?"
+                    )
+                rows.append(row[:width] + [""] * (width - len(row)))
+                lines.append(line)
+        except csv.Error as error:
+            raise InputError(f"line {self.header.line + reader.line_num}: {error}") from None
+        if not rows:
+            raise InputError(f"line {self.header.line}: there are no rows below the header")
+        self.lines = lines
+        return [list(values) for values in zip(*rows, strict=True)]
+
+    def integers(self, name: str) -> Column:
+        cells = self.cells[self.position[name]]
+        try:
+            values = column(np.fromiter(map(int, cells), np.int64, len(cells)))
+            if name != "offset" or values.min() >= 0:
+                return values
+        except (ValueError, OverflowError):
+            pass
+        return column([self._integer(row, name, cell) for row, cell in enumerate(cells)])
+
+    def _integer(self, row: int, name: str, cell: str) -> int:
+        if not cell and name in _BLANK:
+            return _BLANK[name]
+        if re.fullmatch(r"[-+]?[1-9]\d{0,2}([,.' \xa0\u202f]\d{3})+", cell):
+            cause = "is ambiguous: write it with no thousands separator or decimal point"
+        elif re.fullmatch(r"[-+]?\d([.,]\d+)?[eE]\+?\d+", cell):
+            cause = "is in scientific notation, so it may have been rounded: write it in full"
+        elif whole := re.fullmatch(r"([-+]?\d{1,40})([.,]0*)?", cell):
+            value = int(whole[1])
+            if abs(value) < 2**62 and (value >= 0 or name != "offset"):
+                return value
+            cause = "is negative" if -(2**62) < value < 0 else "overflows"
+        else:
+            cause = "is not a whole number" if cell else "is missing"
+        raise self.fault(row, f"{name} {quote(cell)} {cause}" if cell else f"{name} {cause}")
+
+
+def _read(file: InputFile, device: str | None) -> Trace:
+    text = file.utf8().decode().replace("\r\n", "\n").replace("\r", "\n")
+    header = _find_header(file.head_text)
+    assert header
+    table = _Table(text, header)
+    if "gaps" in table.position:
+        for row, cell in enumerate(table.cells[table.position["gaps"]]):
+            if cell:
+                raise table.fault(row, "the 'gaps' column is not supported; split the buffer")
+    if "hint" in table.position:
+        table.notes.append("the column 'hint' is ignored: it only guides minimalloc's search")
+
+    end = table.integers("upper")
+    if _key(header.cells[table.position["upper"]]) == "end":
+        end = end + 1
+        table.notes.append(
+            "'end' is read as the last step, as in minimalloc; name the column 'upper' if it is "
+            "the first step after the lifetime"
+        )
+    has_ids = "id" in table.position
+    ids = table.cells[table.position["id"]] if has_ids else list(map(str, range(len(end))))
+    columns = {name: table.integers(name) for name in ("size", *_BLANK) if name in table.position}
+    buffers = Buffers.of(ids, None, start=table.integers("lower"), end=end, **columns)
+    try:
+        return Trace(buffers, name=file.name, source={"recorder": "csv"}, notes=tuple(table.notes))
+    except RowError as error:
+        raise table.fault(error.row, f"buffer {quote(error.name)}: {error.cause}") from None
+
+
+READER = Reader("lifetime CSV", lambda file: _find_header(file.head_text) is not None, _read)

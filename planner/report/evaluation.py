@@ -1,0 +1,210 @@
+"""Running strategies over traces, choosing a plan for each and replaying it."""
+
+import os
+from collections.abc import Iterable
+from concurrent.futures import Executor
+from dataclasses import replace
+from typing import Literal
+
+import numpy as np
+
+from planner.core.trace import Trace
+from planner.execution.replaying import Backend, Replay, pick_backend, try_replay
+from planner.formats.files import StrPath
+from planner.formats.loading import load
+from planner.report.parallel import run_all
+from planner.report.results import Report, Result, TraceReport
+from planner.strategies.registry import Choice, _built_in, choose
+from planner.strategies.solving import attempt, make_request
+from planner.strategies.strategy import BudgetOn, Planned, Request, Simulated
+
+_PLACEMENT = ("naive", "sharing", "first-fit", "greedy-size", "pack")
+_RECOMPUTE = ("dtr", "dtr-online", "remat")
+
+
+def evaluate(
+    traces: Iterable[Trace | StrPath] | Trace | StrPath,
+    strategies: Iterable[str] | str | None = None,
+    budget: int | str | None = None,
+    *,
+    budget_on: BudgetOn = "arena",
+    alignment: int | None = None,
+    capacity: int | str | None = None,
+    time_limit: float | None = None,
+    separate_streams: bool = False,
+    bound: bool = False,
+    replay: Backend | Literal["off"] = "auto",
+    jobs: int | None = None,
+    executor: Executor | None = None,
+) -> Report:
+    """Compare strategies, by default those that apply to each trace.
+
+    Planning runs on `executor` if one is given, and otherwise on `jobs` threads.
+    """
+    backend = None if replay == "off" else pick_backend(replay)
+    texts = [strategies] if isinstance(strategies, str) else strategies or []
+    asked = [choose(text) for text in dict.fromkeys(texts)]
+    requests = [
+        make_request(
+            trace if isinstance(trace, Trace) else load(trace),
+            budget,
+            budget_on=budget_on,
+            alignment=alignment,
+            time_limit=time_limit,
+            capacity=capacity,
+            separate_streams=separate_streams,
+        )
+        for trace in ([traces] if isinstance(traces, Trace | str | os.PathLike) else traces)
+    ]
+    choices = [asked or _default_choices(request.trace) for request in requests]
+    results = _run_strategies(requests, choices, jobs, executor)
+    if not asked:
+        results = [[r for r in each if r.status != "not-applicable"] or each for each in results]
+    reports = list(map(_summarise, requests, results))
+
+    if bound:
+        work = list(zip(reports, requests, strict=True))
+        reports = run_all(_with_bound, work, description="Bounding", jobs=jobs)
+    if backend:
+        replays = run_all(
+            _replay_chosen,
+            [(report, backend) for report in reports],
+            description="Replaying",
+            jobs=1 if backend == "gpu" else jobs,  # each arena may need the whole device
+        )
+        reports = [replace(r, replay=outcome) for r, outcome in zip(reports, replays, strict=True)]
+    return Report(reports)
+
+
+def _default_choices(trace: Trace) -> list[Choice]:
+    names = [*_PLACEMENT, *(_RECOMPUTE if trace.ops else ())]
+    names += ["torch"] if trace.history else []
+    return [choose(name) for name in names if name in _built_in()]
+
+
+def _run_strategies(
+    requests: list[Request],
+    choices: list[list[Choice]],
+    jobs: int | None,
+    executor: Executor | None,
+) -> list[list[Result]]:
+    work = {
+        (i, choice.text): (request, choice)
+        for i, request in enumerate(requests)
+        for choice in choices[i]
+    }
+    done: dict[tuple[int, str], Result] = {}
+    # A user's function stays in the calling thread: it may not be thread-safe, and only there does
+    # Ctrl-C reach it.
+    for built_in, threads in [(True, jobs), (False, 1)]:
+        keys = [key for key, (_, choice) in work.items() if choice.strategy.built_in == built_in]
+        # Longest first, so that no core idles at the end.
+        keys.sort(key=lambda key: _expected_work(*work[key]), reverse=True)
+        arguments = [work[key] for key in keys]
+        results = run_all(_run, arguments, description="Planning", jobs=threads, executor=executor)
+        done.update(zip(keys, results, strict=True))
+    return [[done[i, choice.text] for choice in each] for i, each in enumerate(choices)]
+
+
+def _expected_work(request: Request, choice: Choice) -> tuple[bool, int]:
+    return choice.strategy.role == "recompute", len(request.trace.buffers)
+
+
+def _run(request: Request, choice: Choice) -> Result:
+    tried = attempt(request, choice)
+    result = Result(
+        strategy=choice.text,
+        role=choice.strategy.role,
+        status=tried.status,
+        reason=tried.reason,
+        seconds=tried.seconds,
+    )
+    answer, figures = tried.answer, tried.figures
+    if isinstance(answer, Simulated):
+        return replace(
+            result,
+            peak_bytes=answer.reserved_bytes,
+            live_bytes=answer.live_bytes,
+            recompute_cost=0,
+            recompute_overhead=0.0,
+            recomputed_ops=0,
+            reproduced=answer.reproduced,
+            note=answer.note,
+        )
+    if isinstance(answer, Planned) and figures:
+        return replace(
+            result,
+            **vars(figures),
+            recompute_overhead=_overhead(figures.recompute_cost, request.trace),
+            target_bytes=answer.target_bytes,
+            optimal=answer.optimal,
+            note=answer.note,
+            plan=answer.plan,
+        )
+    return result
+
+
+def _overhead(cost: int, trace: Trace) -> float:
+    return cost / trace.cost if trace.cost else 0.0
+
+
+def _choose_plan(results: list[Result], has_budget: bool) -> str | None:
+    """The cheapest that fits, then the smallest. Without a budget, the cheapest is a free one."""
+
+    def rank(result: Result) -> tuple[object, ...]:
+        cost = result.recompute_cost if has_budget else 0
+        return cost, bool(result.recomputed_ops), result.peak_bytes, result.strategy != "pack"
+
+    fitting = [result for result in results if result.status == "ok" and result.plan]
+    return min(fitting, key=rank).strategy if fitting else None
+
+
+def _summarise(request: Request, results: list[Result]) -> TraceReport:
+    trace = request.trace
+    return TraceReport(
+        path=trace.path,
+        name=trace.name,
+        device=trace.device,
+        buffers=len(trace.buffers),
+        ops=len(trace.ops),
+        cost=trace.cost,
+        alignment=request.alignment,
+        live_bytes=trace.live_bytes,
+        lower_bound_bytes=trace.lower_bound_bytes(request.alignment),
+        recorded_reserved_bytes=trace.recorded_reserved_bytes,
+        budget_bytes=request.budget,
+        budget_on=request.budget_on,
+        chosen=_choose_plan(results, request.budget is not None),
+        notes=[*trace.notes, *_stream_notes(request)],
+        results=results,
+        trace=trace,
+    )
+
+
+def _stream_notes(request: Request) -> list[str]:
+    buffers = request.trace.buffers
+    stream = buffers.stream[buffers.view_of < 0]
+    if request.separate_streams or (stream == stream[:1]).all():
+        return []
+    return [
+        f"its buffers are on {len(np.unique(stream))} streams, and a static plan assumes the "
+        "recorded order of events; --separate-streams keeps each stream's memory apart"
+    ]
+
+
+def _with_bound(report: TraceReport, request: Request) -> TraceReport:
+    if not request.trace.ops:
+        return replace(
+            report, notes=[*report.notes, "it has no operators, so no bound on overhead"]
+        )
+    from planner.strategies.bound import recompute_bound  # type: ignore[import-not-found,unused-ignore]
+    from planner.strategies.floor import target_bytes
+
+    cost = recompute_bound(replace(request, budget=target_bytes(request)))
+    if cost is None:
+        return replace(report, notes=[*report.notes, "the bound proves that no plan fits"])
+    return replace(report, bound_cost=cost, bound_overhead=_overhead(cost, request.trace))
+
+
+def _replay_chosen(report: TraceReport, backend: Backend) -> Replay | None:
+    return None if report.plan is None else try_replay(report.trace, report.plan, backend)
