@@ -1,0 +1,100 @@
+"""What a PyTorch operator does to its operands, from its schema and where the schema is silent."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cache
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+
+Arguments = Sequence[Any]
+Keywords = Mapping[str, Any]
+
+_STATISTICS = ("running_mean", "running_var")
+# Their outputs do not depend on the running statistics that they write in training.
+_BATCH_NORMS = {
+    "native_batch_norm",
+    "cudnn_batch_norm",
+    "miopen_batch_norm",
+    "_native_batch_norm_legit",
+    "_batch_norm_with_update",
+    "batch_norm_update_stats",
+    "batch_norm_gather_stats",
+    "batch_norm_gather_stats_with_counts",
+}
+# Element-wise, though PyTorch does not tag all their forms so.
+_UNTAGGED_ELEMENTWISE = {
+    "elu",
+    "gelu",
+    "hardsigmoid",
+    "hardswish",
+    "hardtanh",
+    "leaky_relu",
+    "mish",
+    "softplus",
+    "threshold",
+}
+
+
+def tensors_in(values: Iterable[Any]) -> list[torch.Tensor]:
+    """The tensors among an operator's arguments or results, in order."""
+    found = []
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            found.append(value)
+        elif isinstance(value, list | tuple):
+            found += tensors_in(value)
+    return found
+
+
+class Operator:
+    """The facts about one overload. Get it from `describe`."""
+
+    def __init__(self, function: OpOverload) -> None:
+        schema, tags = function._schema, function.tags
+        self.function = function
+        self.is_builtin = function.namespace == "aten"
+        self.name: str = schema.name.removeprefix("aten::")
+        self.is_bookkeeping = function.namespace in ("profiler", "prim")
+        self.is_composite = torch._C._dispatch_has_kernel(function._name) and (
+            function.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
+        )
+        self.is_batch_norm = self.name in _BATCH_NORMS
+        self.is_collective = "c10d" in function.namespace
+        self.is_elementwise = (
+            torch.Tag.pointwise in tags or self.name.rstrip("_") in _UNTAGGED_ELEMENTWISE
+        )
+        self._is_seeded = torch.Tag.nondeterministic_seeded in tags
+        self._positions = {argument.name: at for at, argument in enumerate(schema.arguments)}
+        self._defaults = {argument.name: argument.default_value for argument in schema.arguments}
+        self._written = [
+            argument.name
+            for argument in schema.arguments
+            if argument.alias_info and argument.alias_info.is_write
+        ]
+        if torch.Tag.inplace_view in tags:  # changes a shape, and no bytes
+            self._written = []
+        elif function.namespace == "c10d":  # these schemas mark nothing
+            self._written = list(self._positions)
+
+    def argument(self, name: str, args: Arguments, kwargs: Keywords) -> Any:
+        """None if the operator has no such argument."""
+        at = self._positions.get(name, len(args))
+        return args[at] if at < len(args) else kwargs.get(name, self._defaults.get(name))
+
+    def written(self, args: Arguments, kwargs: Keywords) -> list[torch.Tensor]:
+        names: Sequence[str] = self._written
+        if self.is_batch_norm and self.argument("training", args, kwargs) is not False:
+            names = list(dict.fromkeys([*names, *_STATISTICS]))
+        elif self.is_batch_norm:
+            names = [name for name in names if name not in _STATISTICS]
+        return tensors_in(self.argument(name, args, kwargs) for name in names)
+
+    def is_random(self, args: Arguments, kwargs: Keywords) -> bool:
+        """Attention and recurrent layers are tagged as random even with their dropout off."""
+        return self._is_seeded and not any(
+            self.argument(name, args, kwargs) == 0 for name in ("dropout_p", "dropout", "train")
+        )
+
+
+describe = cache(Operator)

@@ -1,0 +1,1 @@
+"""Recorded traces, with the networks and the script that make them."""
