@@ -10,7 +10,7 @@ RUNTIME := .venv/runtime-installed
 DEVELOPMENT := .venv/development-installed
 endif
 
-.PHONY: compare test test-slow lint bench build traces clean
+.PHONY: compare test test-slow lint bench build traces gpu clean
 
 compare: build
 	$(PYTHON) -m planner.compare traces/*.json
@@ -33,6 +33,12 @@ lint: $(DEVELOPMENT)
 
 traces: build $(DEVELOPMENT)
 	$(PYTHON) -m traces.record
+
+# Everything that needs a GPU. The gpu tests include the allocator models against fresh snapshots.
+gpu: build $(DEVELOPMENT)
+	$(PYTHON) -m traces.record
+	PLANNER_REQUIRE_GPU=1 $(PYTEST) -q -m gpu --benchmark-disable
+	$(PYTHON) -m planner.compare traces/*.json --replay gpu
 
 build: $(RUNTIME)
 	@$(PYTHON) -c "import planner" 2>/dev/null || $(PYTHON) setup.py -q build_ext --inplace

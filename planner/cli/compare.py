@@ -12,8 +12,10 @@ from planner.core.errors import InputError
 from planner.core.trace import Trace
 from planner.core.units import parse_bytes
 from planner.execution.replaying import pick_backend
+from planner.formats.files import naming_file
 from planner.formats.loading import load
 from planner.formats.saving import save
+from planner.passes import PASSES, apply_passes
 from planner.report.baseline import Baseline, parse_tolerance
 from planner.report.evaluation import evaluate
 from planner.report.results import Report
@@ -48,7 +50,8 @@ def compare(
     budget_on: options.BudgetOn = options.BudgetMeasure.arena,
     bound: Annotated[bool, Option("--bound", help="Add the lower bound on overhead.")] = False,
     passes: Annotated[
-        list[str] | None, Option("--pass", metavar="NAME", help="Transform each trace first.")
+        list[str] | None,
+        Option("--pass", metavar="NAME", help=f"Transform each trace first: {', '.join(PASSES)}."),
     ] = None,
     device: options.Device = None,
     align: options.Align = None,
@@ -131,7 +134,8 @@ def _load_all(
 
 
 def _transformed(trace: Trace, passes: list[str]) -> Trace:
-    return trace
+    with naming_file(trace.path or trace.name):
+        return apply_passes(trace, passes)
 
 
 def _show(report: Report, errors: list[str], output: Format) -> None:

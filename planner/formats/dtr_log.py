@@ -28,6 +28,7 @@ class _Log:
         self.tensor_references: Counter[int] = Counter()
         self.storage_references: Counter[int] = Counter()
         self.constants: set[int] = set()
+        self.output_kind = "activation"
 
     def _parse(self, text: bytes) -> Iterator[Line]:
         lines = [
@@ -107,6 +108,10 @@ class _Log:
         self.ops.append(op)
         return op, arguments
 
+    def annotate(self, line: Line) -> None:
+        if line.get("ANNOTATION") == "BACKWARD":
+            self.output_kind = "gradient"
+
     def constant(self, line: Line) -> None:
         name = self.field(line, "NAME")
         self.constants.add(len(self.buffers))
@@ -118,7 +123,7 @@ class _Log:
         for name in map(str, self.field(line, "RESULT", list)):
             size, alias = self.following("MEMORY", name), self.following("ALIAS", name, least=-1)
             if alias < 0:
-                tensor = self.define(name, BufferRecord(name, size))
+                tensor = self.define(name, BufferRecord(name, size, self.output_kind))
             else:
                 base = self.argument(arguments, alias)
                 tensor = self.define(name, BufferRecord(name, view_of=self.buffers[base].id), base)
@@ -131,7 +136,9 @@ class _Log:
             size = self.buffers[self.storage_of[self.argument(arguments, index)]].size
             name = line["ARGS"][index]
             self.count(self.tensor(name), -1)
-            op.outputs.append(self.buffers[self.define(name, BufferRecord(name, size))].id)
+            op.outputs.append(
+                self.buffers[self.define(name, BufferRecord(name, size, self.output_kind))].id
+            )
 
     def copy(self, line: Line) -> None:
         tensor = self.tensor_of[self.field(line, "DST")] = self.tensor(line.get("SRC"))
@@ -147,7 +154,7 @@ class _Log:
 
     def read(self) -> None:
         handlers = {
-            "ANNOTATE": lambda line: None,
+            "ANNOTATE": self.annotate,
             "CONSTANT": self.constant,
             "CALL": self.call,
             "MUTATE": self.mutate,
