@@ -15,7 +15,6 @@ import numpy as np
 
 from planner.core.columns import NONE, Column, Lists, column, constant
 from planner.core.errors import InputError
-from planner.core.records import Record
 from planner.core.tables import Buffers
 from planner.core.units import MAX_BYTES
 
@@ -31,7 +30,7 @@ class Action(IntEnum):
     oom = 4
 
 
-class Frame(Record, frozen=True):
+class Frame(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
     file: str = ""
     line: Count = 0
     function: str = ""
@@ -77,14 +76,14 @@ class Events(NamedTuple):
         return Events(*(values[rows] for values in self))
 
 
-class AllocationsRecord(Record):
+class AllocationsRecord(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
     address: list[Count]
     block_size: list[Count] = []
     stack: list[Index] = []
     free_requested: list[Count] = []
 
 
-class SegmentRecord(Record):
+class SegmentRecord(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
     address: Count
     size: Count
     stream: Count = 0
@@ -93,7 +92,7 @@ class SegmentRecord(Record):
     expandable: bool = False
 
 
-class EventRecord(Record):
+class EventRecord(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
     time: Count
     action: Literal["segment_alloc", "segment_free", "segment_map", "segment_unmap", "oom"]
     address: Count = 0
@@ -105,7 +104,7 @@ class EventRecord(Record):
     forced: bool = False
 
 
-class HistoryRecord(Record, kw_only=True):
+class HistoryRecord(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True, kw_only=True):
     """The `history` object of a trace file."""
 
     finish: Count
@@ -222,7 +221,7 @@ def _overflows(sizes: Column) -> Any:
     return np.cumsum(sizes, dtype=np.float64) > MAX_BYTES
 
 
-def _tabulate(table: type[Table], records: Sequence[Record]) -> Table:
+def _tabulate(table: type[Table], records: Sequence[msgspec.Struct]) -> Table:
     values = chain.from_iterable(map(msgspec.structs.astuple, records))
     numbers = column([Action[value] if isinstance(value, str) else value for value in values])
     return table(*numbers.reshape(len(records), len(table._fields)).T)

@@ -1,0 +1,138 @@
+"""PyTorch's caching allocator, run on a trace as it was recorded or as it might have been."""
+
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+
+from planner.allocators.reproduction import Replayer, Reproduction
+from planner.allocators.settings import UNLIMITED, Settings
+from planner.allocators.workload import (
+    Detail,
+    Kind,
+    Limits,
+    Outcome,
+    Ties,
+    Workload,
+    history_of,
+    workload_of,
+)
+from planner.core.errors import InputError, NotApplicableError
+from planner.core.history import Action, History
+from planner.core.trace import Trace
+
+_SEGMENT_UNIT = 2 * 2**20
+_CLEANUP_ALLOCATIONS = 16  # a program that makes more after a failed request has got over it
+
+
+class TorchModel:
+    def __init__(self, trace: Trace, ties: Ties | None = None) -> None:
+        self.trace, self.history, self._ties = trace, history_of(trace), ties
+        self.workload = workload_of(trace)
+        self.own_settings = _recorded_settings(self.history) if self.history else Settings()
+        self._prepared: dict[int | None, Workload] = {}
+
+    @cached_property
+    def reproduction(self) -> Reproduction | None:
+        if self.history is None:
+            return None
+        replayer = Replayer(self.trace.buffers, self.history, self.own_settings, self.workload)
+        return replayer.reproduce(self._ties)
+
+    @property
+    def ties(self) -> Ties:
+        return self.reproduction.ties if self.reproduction else self._ties or "address"
+
+    @cached_property
+    def earlier_blocks(self) -> int:
+        return int((self.trace.buffers.start == 0).sum()) if self.history else 0
+
+    @cached_property
+    def fatal_failure(self) -> int | None:
+        """The time of the failed request that ended the recorded run."""
+        if self.history is None or not len(times := self.history.events.of(Action.oom).time):
+            return None
+        afterwards = (self.trace.buffers.start > times[-1]).sum()
+        return int(times[-1]) if afterwards <= _CLEANUP_ALLOCATIONS else None
+
+    @cached_property
+    def recorded_limits(self) -> Limits:
+        """The least room that the run can have had, if it ever ran short."""
+        if self.history is None:
+            return Limits()
+        events, reserved = self.history.events, self.history.reserved
+        failed, peak = events.action == Action.oom, int(reserved.max())
+        if not failed.any():
+            short = events.forced.any() and not self.own_settings.garbage_collection_threshold
+            return Limits(capacity=peak) if short else Limits()
+        # A request that the device had room for was refused by a memory fraction.
+        needed = np.maximum(events.size, self.own_settings.large_segment_size_mb << 20)
+        if (failed & (events.device_free >= needed + _SEGMENT_UNIT)).any():
+            return Limits(allowed=peak)
+        at_last_failure = (reserved[1:] + events.device_free)[failed][-1]
+        return Limits(capacity=max(peak, int(at_last_failure)))
+
+    def run(
+        self,
+        settings: Settings,
+        limits: Limits,
+        *,
+        failure: int | None = None,
+        keep_start: bool = False,
+        detail: Detail = Detail.totals,
+    ) -> Outcome:
+        """A what-if. The recorded request that failed at time `failure` has to be served.
+
+        Blocks from before the recording go into an empty cache, unless `keep_start` is set.
+        """
+        workload = self._what_if_workload(failure)
+        if keep_start and self.reproduction:
+            workload = replace(workload, seed=self.reproduction.seed)
+        return workload.run_torch(settings, self.ties, limits, detail)
+
+    def _what_if_workload(self, failure: int | None) -> Workload:
+        """Calls to empty_cache remain. Releases under pressure are left to the model."""
+        if self.history is None:
+            return self.workload
+        if failure not in self._prepared:
+            events = self.history.events.of(Action.segment_free, Action.segment_unmap, Action.oom)
+            failed = events.action == Action.oom
+            # The model cannot tell when a private pool is no longer referenced.
+            events = events.where(failed | (events.forced == 0) | (events.pool != 0))
+            kinds = np.where(events.time == failure, Kind.try_request, Kind.empty_pool)
+            self._prepared[failure] = self.workload.obeying(events, kinds)
+        return self._prepared[failure]
+
+    @property
+    def start_assumption(self) -> str | None:
+        if not self.earlier_blocks:
+            return None
+        return (
+            f"the recording starts mid-run, so a what-if assumes that the {self.earlier_blocks:,} "
+            "earlier blocks were allocated back to back in an empty cache"
+        )
+
+
+def limits_for(settings: Settings, capacity: int | None) -> Limits:
+    """Garbage collection needs a memory fraction, so it takes the capacity for one."""
+    if capacity is None:
+        return Limits()
+    if settings.per_process_memory_fraction < 1 or settings.garbage_collection_threshold:
+        return Limits(capacity, int(capacity * settings.per_process_memory_fraction))
+    return Limits(capacity, UNLIMITED)
+
+
+def _recorded_settings(history: History) -> Settings:
+    try:
+        settings = Settings.parse(history.settings, skip_unknown=True)
+    except InputError as error:
+        raise NotApplicableError(f"the recording's allocator settings: {error}") from None
+    # Old snapshots state no settings, and some platforms ignore this one.
+    mapped = len(history.events.of(Action.segment_map).time)
+    if mapped or len(history.events.of(Action.segment_alloc).time):
+        return replace(settings, expandable_segments=bool(mapped))
+    if len(history.initial_segments.size):
+        return replace(
+            settings, expandable_segments=bool(history.initial_segments.expandable.any())
+        )
+    return settings
