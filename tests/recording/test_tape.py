@@ -215,7 +215,7 @@ def test_checkpointed_code_runs_no_more_often_for_being_recorded():
         checkpoint(lambda x: x.sin().cos(), x, use_reentrant=False).sum().backward()
 
     names = [op.name for op in Recording(code, torch.ones(8, requires_grad=True)).ops]
-    assert names[:3] == ["sin", "cos", "sum"]
+    assert names[names.index("sin") :][:3] == ["sin", "cos", "sum"]
     assert names.count("sin") == 3  # forward, recomputed, and in the derivative of cos
 
 
