@@ -13,6 +13,8 @@ cdef extern from "pack/pack.hpp" namespace "planner" nogil:
         bint optimal()
 
     Packing pack_problem "planner::pack"(const Problem&, const PackGoal&) except +raise_in_python
+    vector[i64] place_greedy_by_size(const Problem&) except +raise_in_python
+    vector[i64] find_fixed_clash(const Problem&) except +raise_in_python
 
 
 def pack(blocks, i64 target, double effort, double time_limit):
@@ -23,3 +25,19 @@ def pack(blocks, i64 target, double effort, double time_limit):
     with nogil:
         packing = pack_problem(problem, goal)
     return take_array(packing.offsets), packing.optimal()
+
+
+def greedy_by_size(blocks):
+    cdef Problem problem = as_problem(blocks)
+    cdef vector[i64] offsets
+    with nogil:
+        offsets = place_greedy_by_size(problem)
+    return take_array(offsets)
+
+
+def fixed_clash(blocks):
+    cdef Problem problem = as_problem(blocks)
+    cdef vector[i64] pair
+    with nogil:
+        pair = find_fixed_clash(problem)
+    return take_array(pair)

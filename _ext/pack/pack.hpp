@@ -22,7 +22,13 @@ struct Packing {
 };
 
 // The smallest layout found, which may be above the target. Without a time limit, the same
-// problem and goal always give the same layout.
+// problem and goal always give the same layout. Fixed offsets must not clash.
 Packing pack(const Problem& problem, const PackGoal& goal = {});
+
+// Largest first, each in the lowest gap; of equal sizes, the earliest and then the longest.
+std::vector<i64> place_greedy_by_size(const Problem& problem);
+
+// Two blocks whose fixed offsets make them share a byte while both are live, or nothing.
+std::vector<i64> find_fixed_clash(const Problem& problem);
 
 }  // namespace planner

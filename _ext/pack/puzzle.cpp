@@ -2,10 +2,73 @@
 
 #include <algorithm>
 #include <numeric>
+#include <tuple>
 
+#include "core/interrupt.hpp"
 #include "core/sorting.hpp"
 
 namespace planner::packing {
+namespace {
+
+struct Entry {
+  Box box;
+  i32 row;
+};
+
+std::vector<Entry> in_columns(const Problem& problem) {
+  std::vector<Entry> entries;
+  std::vector<i64> ends;
+  entries.reserve(problem.blocks());
+  ends.reserve(problem.blocks());
+  for (i64 row : order_by(problem.start)) {
+    if (problem.size[row] == 0 || problem.start[row] >= problem.end[row]) continue;
+    entries.push_back({{0, 0, problem.size[row]}, static_cast<i32>(row)});
+    ends.push_back(problem.end[row]);
+  }
+  i32 column = 0;
+  auto unborn = entries.begin();
+  for (i64 dying : order_by(ends)) {
+    const auto first = unborn;
+    for (; unborn != entries.end() && problem.start[unborn->row] < ends[dying]; ++unborn) {
+      unborn->box.start = column;
+    }
+    column += unborn != first;
+    entries[dying].box.end = column;
+  }
+  return entries;
+}
+
+// With this order, the layout does not depend on the order of the rows.
+void sort_within_columns(std::vector<Entry>& entries) {
+  for (auto first = entries.begin(), last = first; first != entries.end(); first = last) {
+    while (last != entries.end() && last->box.start == first->box.start) ++last;
+    std::sort(first, last, [](const Entry& a, const Entry& b) {
+      return std::tie(b.box.end, b.box.size, a.row) < std::tie(a.box.end, a.box.size, b.row);
+    });
+  }
+}
+
+// Any sum of sizes, fixed offsets and padding is a multiple of this.
+i64 common_unit(const Problem& problem, const std::vector<i32>& rows) {
+  i64 unit = 0;
+  const auto include = [&unit](i64 value) {
+    if (unit == 0 || value % unit != 0) unit = std::gcd(unit, value);
+  };
+  for (i32 row : rows) {
+    include(problem.size[row]);
+    if (problem.offset[row] != kNone) include(problem.offset[row]);
+  }
+  for (i64 before = 0; before != unit;) {
+    before = unit;
+    for (i32 row : rows) {
+      const i64 alignment = problem.alignment[row];
+      if (alignment != 1 && unit % alignment != 0) include(alignment);
+    }
+  }
+  return std::max<i64>(unit, 1);
+}
+
+}  // namespace
 
 std::vector<i64> Puzzle::loads() const {
   std::vector<i64> load(columns + 1);
@@ -18,33 +81,60 @@ std::vector<i64> Puzzle::loads() const {
   return load;
 }
 
+i64 Puzzle::lower_bound() const {
+  i64 bound = boxes.empty() ? 0 : std::ranges::max(loads());
+  for (i32 box = 0; box < std::ssize(rules); ++box) {
+    bound = std::max(bound, rules[box].fixed + boxes[box].size);
+  }
+  return bound;
+}
+
 i64 Puzzle::top(const Offsets& offsets) const {
   i64 highest = 0;
-  for (i32 box = 0; box < count(); ++box)
+  for (i32 box = 0; box < count(); ++box) {
     highest = std::max(highest, offsets[box] + boxes[box].size);
+  }
   return highest;
 }
 
-Puzzle compress(const Problem& problem, std::vector<i32>& blocks) {
-  blocks.clear();
-  std::vector<i64> ends;
-  for (i64 block : order_by(problem.start)) {
-    if (problem.size[block] == 0 || problem.start[block] >= problem.end[block]) continue;
-    blocks.push_back(static_cast<i32>(block));
-    ends.push_back(problem.end[block]);
-  }
-  Puzzle puzzle;
-  puzzle.boxes.resize(blocks.size());
-  i32 born = 0;
-  for (i64 dying : order_by(ends)) {
-    const i32 first = born;
-    for (; born < puzzle.count() && problem.start[blocks[born]] < ends[dying]; ++born) {
-      puzzle.boxes[born] = {puzzle.columns, 0, problem.size[blocks[born]]};
+void Compressed::copy_back(const Offsets& offsets, Offsets& by_row) const {
+  for (i32 box = 0; box < puzzle.count(); ++box) by_row[rows[box]] = offsets[box] * unit;
+}
+
+Compressed compress(const Problem& problem) {
+  std::vector<Entry> entries = in_columns(problem);
+  sort_within_columns(entries);
+  poll_interrupt();
+
+  Compressed result;
+  auto& [puzzle, rows, unit] = result;
+  rows.resize(entries.size());
+  std::ranges::transform(entries, rows.begin(), &Entry::row);
+  unit = common_unit(problem, rows);
+  puzzle.boxes.reserve(entries.size());
+  for (const auto& [box, row] : entries) {
+    const i64 fixed = problem.offset[row], alignment = problem.alignment[row];
+    if (fixed != kNone || alignment > unit) {
+      puzzle.rules.resize(entries.size());
+      puzzle.rules[puzzle.count()] = {fixed == kNone ? kNone : fixed / unit,
+                                      std::max<i64>(alignment / unit, 1)};
     }
-    puzzle.columns += born > first;
-    puzzle.boxes[dying].end = puzzle.columns;
+    puzzle.boxes.push_back({box.start, box.end, box.size / unit});
+    puzzle.columns = std::max(puzzle.columns, box.end);
   }
-  return puzzle;
+  return result;
+}
+
+Compressed compress(const Puzzle& puzzle, const std::vector<bool>& chosen) {
+  Blocks blocks;
+  for (i32 box = 0; box < puzzle.count(); ++box) {
+    blocks.start.push_back(puzzle.boxes[box].start);
+    blocks.end.push_back(puzzle.boxes[box].end);
+    blocks.size.push_back(chosen[box] ? puzzle.boxes[box].size : 0);
+    blocks.offset.push_back(puzzle.rule(box).fixed);
+    blocks.alignment.push_back(puzzle.rule(box).alignment);
+  }
+  return compress(blocks.problem());
 }
 
 }  // namespace planner::packing

@@ -14,19 +14,45 @@ using Offsets = std::vector<i64>;
 struct Box {
   i32 start, end;  // half-open, in columns
   i64 size;        // above 0
+
+  bool operator==(const Box&) const = default;
+};
+
+struct Rule {
+  i64 fixed = kNone;
+  i64 alignment = 1;
+
+  bool operator==(const Rule&) const = default;
 };
 
 struct Puzzle {
-  std::vector<Box> boxes;
+  std::vector<Box> boxes;   // by start, and then longest and largest first
+  std::vector<Rule> rules;  // one for each box, or none if no box has one
   i32 columns = 0;
 
+  bool operator==(const Puzzle&) const = default;
+
   i32 count() const { return static_cast<i32>(boxes.size()); }
+  bool constrained() const { return !rules.empty(); }
+  Rule rule(i32 box) const { return constrained() ? rules[box] : Rule{}; }
+
   std::vector<i64> loads() const;  // the bytes that are live in each column
+  i64 lower_bound() const;
   i64 top(const Offsets& offsets) const;
 };
 
-// The blocks that hold bytes, in order of start. `blocks` receives the block of each box.
+// A puzzle, and how it maps back to the rows that it was made from.
+struct Compressed {
+  Puzzle puzzle;
+  std::vector<i32> rows;  // one for each box; an empty row has no box
+  i64 unit = 1;           // the bytes in one unit of size or offset
+
+  void copy_back(const Offsets& offsets, Offsets& by_row) const;
+};
+
 // A column opens only at a birth that follows a death, which leaves every conflict as it was.
-Puzzle compress(const Problem& problem, std::vector<i32>& blocks);
+// Sizes are divided by their greatest common divisor.
+Compressed compress(const Problem& problem);
+Compressed compress(const Puzzle& puzzle, const std::vector<bool>& chosen);
 
 }  // namespace planner::packing

@@ -2,11 +2,9 @@
 
 #include <algorithm>
 
-#include "core/interrupt.hpp"
-
 namespace planner::packing {
 
-Offsets fill_skyline(const Puzzle& puzzle, SpanTree& tree, const std::vector<i32>& ranks) {
+Offsets Skyline::fill(const Order& order) {
   struct Stretch {
     i32 start, end;
     i64 height;
@@ -14,16 +12,16 @@ Offsets fill_skyline(const Puzzle& puzzle, SpanTree& tree, const std::vector<i32
   // Valleys do not affect one another, so the leftmost will do and no heap is needed. The outline
   // is two stacks that meet at the valley, and it only falls from left to right up to there.
   std::vector<Stretch> left{{0, 0, kForever}}, right{{0, 0, kForever}};
-  Stretch here{0, puzzle.columns, 0};
+  Stretch here{0, puzzle_.columns, 0};
   const auto pop = [](std::vector<Stretch>& side) {
     const Stretch nearest = side.back();
     side.pop_back();
     return nearest;
   };
 
-  tree.fill(ranks);
-  Offsets offsets(puzzle.count());
-  for (i32 placed = 0; placed < puzzle.count();) {
+  tree_.fill(order);
+  Offsets offsets(puzzle_.count());
+  for (i32 placed = 0; placed < puzzle_.count();) {
     if (left.back().height == here.height) {
       here.start = pop(left).start;
     } else if (left.back().height < here.height) {
@@ -34,15 +32,17 @@ Offsets fill_skyline(const Puzzle& puzzle, SpanTree& tree, const std::vector<i32
     } else if (right.back().height < here.height) {
       left.push_back(here);
       here = pop(right);
-    } else if (const i32 best = tree.take_best(here.start, here.end); best == kNone) {
+    } else if (const i32 best = tree_.take_best(here.start, here.end); best == kNone) {
       here.height = std::min(left.back().height, right.back().height);
     } else {
-      poll_interrupt(placed++);
-      const Box& box = puzzle.boxes[best];
-      offsets[best] = here.height;
+      meter_.spend(500);
+      ++placed;
+      const Box& box = puzzle_.boxes[best];
+      offsets[best] = obstacles_.lowest_allowed(best, here.height);
+      if (puzzle_.rule(best).fixed != kNone) continue;  // the others step over it
       if (box.end < here.end) right.push_back({box.end, here.end, here.height});
       if (box.start > here.start) left.push_back({here.start, box.start, here.height});
-      here = {box.start, box.end, here.height + box.size};
+      here = {box.start, box.end, offsets[best] + box.size};
     }
   }
   return offsets;

@@ -33,7 +33,9 @@ SpanTree::SpanTree(const Puzzle& puzzle)
   }
 }
 
-void SpanTree::fill(const std::vector<i32>& ranks) {
+void SpanTree::fill(const Order& order) {
+  std::vector<i32> ranks(order.size());
+  for (i32 rank = 0; i32 box : order) ranks[box] = rank++;
   for (Point& point : points_) point.rank = ranks[point.box];
   for (i32 leaf = 0; leaf < leaves_; ++leaf) nodes_[leaves_ + leaf] = summary_of_leaf(leaf);
   for (i32 node = leaves_ - 1; node > 0; --node) nodes_[node] = summary_of_children(node);

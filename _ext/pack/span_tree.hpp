@@ -4,7 +4,7 @@
 #include <limits>
 #include <vector>
 
-#include "pack/puzzle.hpp"
+#include "pack/ranking.hpp"
 
 namespace planner::packing {
 
@@ -15,8 +15,8 @@ class SpanTree {
 
   explicit SpanTree(const Puzzle& puzzle);
 
-  // Puts every box back. `ranks` has a different value for each box, and low is best.
-  void fill(const std::vector<i32>& ranks);
+  // Puts every box back.
+  void fill(const Order& order);
 
   // Removes and returns the best box inside [start, end), or kNone.
   i32 take_best(i32 start, i32 end);

@@ -1,5 +1,6 @@
 """Our own packer. docs/packing.md describes the method."""
 
+import time
 from typing import Annotated
 
 import msgspec
@@ -7,8 +8,10 @@ import msgspec
 from planner._native import packing
 from planner.core.columns import Column
 from planner.core.lifetimes import Blocks
+from planner.core.units import MAX_BYTES
+from planner.strategies.fixed_offsets import placeable_lifetimes
 from planner.strategies.options import Options
-from planner.strategies.placing import place, unconstrained
+from planner.strategies.placing import place_lifetimes
 from planner.strategies.strategy import Planned, Request, Strategy
 
 
@@ -19,15 +22,20 @@ class PackOptions(Options, frozen=True, kw_only=True):
 def pack_schedule(request: Request, schedule: Column | None = None, effort: float = 1) -> Planned:
     """Lay out a schedule, stopping as soon as the arena fits the request's budget."""
     # Streams share the budget, so no one of them can tell when it has done enough.
-    target = 0 if request.separate_streams else max(request.arena_budget or 0, 0)
+    target = 0 if request.separate_streams else min(max(request.arena_budget or 0, 0), MAX_BYTES)
+    began = time.monotonic()
     proofs = []
 
     def packer(blocks: Blocks) -> Column:
-        offsets, optimal = packing.pack(blocks, target, effort, request.time_limit or 0)
+        seconds = 0.0
+        if request.time_limit is not None:
+            seconds = max(request.time_limit - (time.monotonic() - began), 1e-9)
+        offsets, optimal = packing.pack(blocks, target, effort, seconds)
         proofs.append(optimal)
         return offsets
 
-    return Planned(place(request, unconstrained(packer), schedule), optimal=all(proofs))
+    plan = place_lifetimes(request, packer, placeable_lifetimes(request, schedule))
+    return Planned(plan, optimal=all(proofs))
 
 
 def _run(request: Request, options: PackOptions) -> Planned:

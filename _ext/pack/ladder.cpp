@@ -1,0 +1,40 @@
+#include "pack/ladder.hpp"
+
+#include <algorithm>
+#include <bit>
+#include <iterator>
+
+namespace planner::packing {
+namespace {
+
+// Each rung takes the gap between the arena and the goal, halved this often, off the arena.
+constexpr int kHalvings[] = {0, 1, 0, 2, 0, 4, 0, 62};
+
+// 1, 1, 2, 1, 1, 2, 4, ...: Luby's schedule of restarts, from index 1.
+i64 luby(u64 index) {
+  while (!std::has_single_bit(index + 1)) index -= std::bit_floor(index) - 1;
+  return static_cast<i64>(index + 1) / 2;
+}
+
+}  // namespace
+
+void Ladder::improve(Layout& best, i64 goal, i64 limit) {
+  const u64 round = runs_ / std::size(kHalvings) + 1;
+  int halvings = kHalvings[runs_++ % std::size(kHalvings)];
+  // One unit above a capacity that was refuted is no more likely to fit.
+  if (halvings == 0 && goal == refuted_goal_) halvings = 1;
+  const i64 capacity = best.arena - std::max<i64>((best.arena - goal) >> halvings, 1);
+  const i64 conflicts = luby(round) * (30 + puzzle_.count() / 16);
+  switch (search_.run(capacity, conflicts, limit)) {
+    case Search::Verdict::kFits:
+      best.keep_if_smaller(puzzle_, search_.offsets());
+      break;
+    case Search::Verdict::kImpossible:
+      best.lower_bound = refuted_goal_ = capacity + 1;
+      break;
+    case Search::Verdict::kUnknown:
+      break;
+  }
+}
+
+}  // namespace planner::packing

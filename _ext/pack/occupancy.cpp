@@ -1,0 +1,77 @@
+#include "pack/occupancy.hpp"
+
+#include <algorithm>
+#include <bit>
+
+namespace planner::packing {
+
+Occupancy::Occupancy(i32 columns, Meter& meter)
+    : meter_(meter), leaves_(std::bit_ceil(static_cast<unsigned>(columns))), nodes_(2 * leaves_) {}
+
+// Returns false if all of the range was there already.
+bool Occupancy::add(Ranges& ranges, Range range) {
+  const auto first = std::ranges::lower_bound(ranges, range.from, {}, &Range::to);
+  if (first == ranges.end() || first->from > range.to) {
+    ranges.insert(first, range);
+    return true;
+  }
+  if (first->from <= range.from && range.to <= first->to) return false;
+  auto last = first;
+  while (last + 1 != ranges.end() && last[1].from <= range.to) ++last;
+  *first = {std::min(first->from, range.from), std::max(last->to, range.to)};
+  ranges.erase(first + 1, last + 1);
+  return true;
+}
+
+void Occupancy::take(const Box& box, i64 offset) {
+  meter_.spend(500);
+  const Range range{offset, offset + box.size};
+  const auto cover = [&](i32 node) {
+    if (node < leaves_) add(nodes_[node].throughout, range);
+    while (node > 0 && add(nodes_[node].sometime, range)) node /= 2;
+  };
+  for (i32 left = leaves_ + box.start, right = leaves_ + box.end; left < right;
+       left /= 2, right /= 2) {
+    if (left & 1) cover(left++);
+    if (right & 1) cover(--right);
+  }
+}
+
+i64 Occupancy::lowest_gap(const Box& box, i64 alignment, i64 from) {
+  cursors_.clear();
+  const auto consult = [this](const Ranges& ranges) {
+    if (!ranges.empty()) cursors_.push_back({ranges.data(), ranges.data() + ranges.size()});
+  };
+  for (i32 left = leaves_ + box.start, right = leaves_ + box.end; left < right;
+       left /= 2, right /= 2) {
+    if (left & 1) consult(nodes_[left++].sometime);
+    if (right & 1) consult(nodes_[--right].sometime);
+  }
+  for (i32 left = (leaves_ + box.start) / 2, right = (leaves_ + box.end - 1) / 2; left > 0;
+       left /= 2, right /= 2) {
+    consult(nodes_[left].throughout);
+    if (right != left) consult(nodes_[right].throughout);
+  }
+
+  i64 offset = round_up(from, alignment), steps = 10;
+  for (i64 before = kNone; before != offset;) {
+    before = offset;
+    steps += std::ssize(cursors_);
+    for (std::size_t i = 0; i < cursors_.size(); ++i) {
+      auto& [next, stop] = cursors_[i];
+      if (next->from >= offset + box.size) continue;
+      if (next->to <= offset) next = std::ranges::upper_bound(next, stop, offset, {}, &Range::to);
+      for (; next != stop && next->from < offset + box.size; ++next, ++steps) {
+        offset = std::max(offset, alignment == 1 ? next->to : round_up(next->to, alignment));
+      }
+      if (next == stop) {
+        cursors_[i--] = cursors_.back();
+        cursors_.pop_back();
+      }
+    }
+  }
+  meter_.spend(8 * steps);
+  return offset;
+}
+
+}  // namespace planner::packing

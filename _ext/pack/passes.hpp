@@ -1,0 +1,31 @@
+// The one-pass methods, in the order in which they are worth trying.
+#pragma once
+
+#include <vector>
+
+#include "pack/layout.hpp"
+#include "pack/skyline.hpp"
+
+namespace planner::packing {
+
+class Passes {
+ public:
+  Passes(const Puzzle& puzzle, Meter& meter)
+      : puzzle_(puzzle), meter_(meter), skyline_(puzzle, meter) {}
+
+  bool has_quick_pass() const;
+  bool has_pass() const;
+  void improve(Layout& best, i64 goal, i64 limit);
+
+ private:
+  Offsets reweighted_pass(const Layout& best, i64 goal);
+  void blame_overflow(const Offsets& offsets, i64 goal);
+
+  const Puzzle& puzzle_;
+  Meter& meter_;
+  Skyline skyline_;
+  std::vector<i64> weights_;  // for each column
+  int made_ = 0;
+};
+
+}  // namespace planner::packing

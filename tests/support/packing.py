@@ -1,0 +1,88 @@
+"""Plain statements of the packers' rules, and an exhaustive packer, to check the compiled ones."""
+
+from itertools import permutations
+from typing import NamedTuple
+
+from tests.support.problems import from_columns
+
+
+class Box(NamedTuple):
+    start: int
+    end: int
+    size: int
+    fixed: int = -1
+    alignment: int = 1
+
+    def meets(self, other):
+        return self.start < other.end and other.start < self.end
+
+
+def boxes_of(trace):
+    columns = (getattr(trace.buffers, name) for name in ("start", "end", "size"))
+    return list(map(Box, *(values.tolist() for values in columns)))
+
+
+def trace_of_boxes(boxes):
+    start, end, size, offset, alignment = zip(*boxes, strict=True)
+    return from_columns(start, end, size, offset=offset, alignment=alignment)
+
+
+def arena_of(boxes, offsets):
+    return max(offset + box.size for box, offset in zip(boxes, offsets, strict=True))
+
+
+def first_fit(boxes, order):
+    offsets = {row: box.fixed for row, box in enumerate(boxes) if box.fixed >= 0}
+    for row in order:
+        if row in offsets:
+            continue
+        box, offset = boxes[row], 0
+        taken = [
+            (at, boxes[other].size) for other, at in offsets.items() if box.meets(boxes[other])
+        ]
+        for at, size in sorted(taken):
+            if offset + box.size <= at:
+                break
+            offset = max(offset, -(-(at + size) // box.alignment) * box.alignment)
+        offsets[row] = offset
+    return [offsets[row] for row in range(len(boxes))]
+
+
+def greedy_by_size(boxes):
+    def key(row):
+        return -boxes[row].size, boxes[row].start, -boxes[row].end
+
+    return first_fit(boxes, sorted(range(len(boxes)), key=key))
+
+
+def skyline(boxes):
+    """One pass: the lowest stretch takes the box of greatest area that lies inside it, or rises."""
+    waiting = sorted(
+        enumerate(boxes), key=lambda item: item[1].size * (item[1].start - item[1].end)
+    )
+    outline = [(0, min(box.start for box in boxes), max(box.end for box in boxes))]
+    offsets = [0] * len(boxes)
+    while waiting:
+        at = outline.index(min(outline))
+        height, start, end = outline[at]
+        inside = (item for item in waiting if start <= item[1].start and item[1].end <= end)
+        if found := next(inside, None):
+            waiting.remove(found)
+            row, box = found
+            offsets[row] = height
+            pieces = [(height, start, box.start), (height + box.size, box.start, box.end)]
+            pieces.append((height, box.end, end))
+            outline[at : at + 1] = [piece for piece in pieces if piece[1] < piece[2]]
+        else:
+            sides = [side for side in (at - 1, at + 1) if 0 <= side < len(outline)]
+            side = min(sides, key=outline.__getitem__)
+            level, side_start, side_end = outline[side]
+            outline[side] = level, min(start, side_start), max(end, side_end)
+            del outline[at]
+    return offsets
+
+
+def smallest_arena(boxes):
+    """First fit in the order of an optimal layout's offsets is optimal too."""
+    free = [row for row, box in enumerate(boxes) if box.fixed < 0]
+    return min(arena_of(boxes, first_fit(boxes, order)) for order in permutations(free))
