@@ -2,9 +2,7 @@
 
 from typing import NamedTuple
 
-import numpy as np
-
-from planner.core.columns import NONE, UNSET
+from planner._native.recompute import Scheduler
 from planner.core.errors import quote
 from planner.core.units import format_bytes
 from planner.strategies.strategy import Request
@@ -12,7 +10,7 @@ from planner.strategies.strategy import Request
 
 class Floor(NamedTuple):
     bytes: int
-    op: int  # the operator during which that much is held
+    op: int  # the operator during which that much is held; their count means at the finish
 
 
 def size_unit(request: Request) -> int:
@@ -20,42 +18,34 @@ def size_unit(request: Request) -> int:
     return request.alignment if request.budget_on == "arena" else 1
 
 
+def scheduler_for(request: Request) -> Scheduler:
+    return Scheduler(request.trace, size_unit(request))
+
+
 def memory_floor(request: Request) -> Floor:
-    """No plan is smaller: sources, with one operator's operands or with everything kept."""
-    trace, unit = request.trace, size_unit(request)
-    b, ops, count = trace.buffers, trace.ops, len(trace.ops)
-    size = np.where(b.external != 0, 0, -(-b.size // unit) * unit)
-    source = trace.producer[trace.storage] == NONE
-    change = np.zeros(count + 1, np.int64)
-    np.add.at(change, np.clip(b.start, 0, count - 1)[source], size[source])
-    ends = np.where(b.end == UNSET, count, np.minimum(b.end, count))
-    np.subtract.at(change, ends[source], size[source])
-    held = np.cumsum(change)[:count]
-    kept = np.unique(trace.storage[(b.keep != 0) & ~source])
-    at_finish = int(held[-1] + size[kept].sum())
-    for lists in (ops.inputs, ops.outputs):
-        op, storage = np.divmod(
-            np.unique(lists.owners() * len(b) + trace.storage[lists.values]), len(b)
-        )
-        counted = ~source[storage]
-        if lists is ops.outputs:
-            counted &= (trace.producer[storage] == op) & (b.overwrites[storage] == NONE)
-        np.add.at(held, op[counted], size[storage[counted]])
-    held[-1] = max(held[-1], at_finish)
-    return Floor(int(held.max()) + trace.external_bytes(unit), int(held.argmax()))
+    """No plan is smaller: sources, one operator's operands, and what cannot be remade."""
+    return Floor(*scheduler_for(request).floor())
 
 
 def target_bytes(request: Request) -> int:
-    """The budget; without one, halfway between the floor and no recomputation."""
+    """The budget; without one, halfway between the least reached and no recomputation."""
     if request.budget is not None:
         return request.budget
-    return (memory_floor(request).bytes + request.trace.lower_bound_bytes(size_unit(request))) // 2
+    least = scheduler_for(request).least_reached()
+    return (least + request.trace.lower_bound_bytes(size_unit(request))) // 2
+
+
+def moment(request: Request, op: int) -> str:
+    names = request.trace.ops.names
+    return f"operator {op} ({quote(names[op])})" if op < len(names) else "the finish"
 
 
 def explain_miss(request: Request) -> str:
     """Whether a budget that was not met is proved impossible, or only not found."""
     floor = memory_floor(request)
-    if target_bytes(request) >= floor.bytes:
-        return "no plan that fits was found, but one may exist"
-    name = quote(request.trace.ops.names[floor.op])
-    return f"proved impossible: {format_bytes(floor.bytes)} is held at operator {floor.op} ({name})"
+    least = format_bytes(floor.bytes)
+    if target_bytes(request) < floor.bytes:
+        return (
+            f"proved impossible: every plan holds at least {least} at {moment(request, floor.op)}"
+        )
+    return f"a plan that fits was not found, but one may exist (the floor is {least})"
