@@ -3,6 +3,8 @@
 
 PYTHON ?= .venv/bin/python
 NATIVE_SOURCES := $(shell find _ext planner/execution/kernels -name '*.[ch]pp' -o -name '*.h' -o -name '*.cu')
+PLANNER_CORPUS ?= ../shared/corpus
+INTERPRETER = $(abspath $(shell command -v $(PYTHON)))
 PYTEST = $(PYTHON) -m pytest
 
 ifeq ($(PYTHON),.venv/bin/python)
@@ -10,7 +12,7 @@ RUNTIME := .venv/runtime-installed
 DEVELOPMENT := .venv/development-installed
 endif
 
-.PHONY: compare test test-slow lint bench build traces gpu clean
+.PHONY: compare test test-slow lint bench build traces gpu schemas sanitize clean
 
 compare: build
 	$(PYTHON) -m planner.compare traces/*.json
@@ -42,6 +44,21 @@ gpu: build $(DEVELOPMENT)
 
 build: $(RUNTIME)
 	@$(PYTHON) -c "import planner" 2>/dev/null || $(PYTHON) setup.py -q build_ext --inplace
+	@$(PYTHON) -m compileall -q planner
+
+schemas: build $(DEVELOPMENT)
+	$(PYTHON) -m tests.support.schemas
+
+# The suite against a build with ASan and UBSan, made in a copy so that this build is left alone.
+SANITIZERS = -fsanitize=address,undefined -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS -g1
+sanitize: $(DEVELOPMENT)
+	rm -rf build/sanitize && mkdir -p build/sanitize
+	git ls-files --cached --others --exclude-standard | tar -cf - -T - | tar -xf - -C build/sanitize
+	cd build/sanitize && PLANNER_CXXFLAGS="$(SANITIZERS)" $(INTERPRETER) setup.py -q build_ext -i
+	cd build/sanitize && PLANNER_CORPUS=$(abspath $(PLANNER_CORPUS)) PLANNER_SANITIZED=1 \
+	  ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:protect_shadow_gap=0 \
+	  LD_PRELOAD="$$(c++ -print-file-name=libasan.so) $$(c++ -print-file-name=libstdc++.so)" \
+	  $(INTERPRETER) -m pytest -q -n auto -m "not slow and not gpu" --benchmark-disable
 
 clean:
 	rm -rf build dist *.egg-info planner/_native/*.so planner/_native/_built_from.py

@@ -14,6 +14,7 @@ from planner.core.errors import (
     NotApplicableError,
     PlannerError,
 )
+from planner.core.lifetimes import Blocks
 from planner.core.plan import Plan
 from planner.core.trace import Trace
 from planner.core.verify import verify
@@ -27,6 +28,7 @@ from planner.strategies.registry import strategy
 from planner.strategies.solving import solve
 
 __all__ = [
+    "Blocks",
     "BudgetError",
     "InputError",
     "InvalidPlanError",

@@ -3,6 +3,8 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
+from planner.strategies import registry
+
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -22,3 +24,9 @@ def pytest_runtest_setup(item):
             if os.environ.get("PLANNER_REQUIRE_GPU"):
                 pytest.fail(reason)
             pytest.skip(reason)
+
+
+@pytest.fixture(autouse=True)
+def forget_registered_strategies():
+    yield
+    registry._registered.clear()

@@ -8,7 +8,7 @@ from typer import Argument, Option
 from planner.cli import console, options
 from planner.cli.command import Command
 from planner.cli.paths import expand, file_stems
-from planner.core.errors import InputError
+from planner.core.errors import InputError, quote, suggest
 from planner.core.trace import Trace
 from planner.core.units import parse_bytes
 from planner.execution.replaying import pick_backend
@@ -79,6 +79,9 @@ def compare(
     # A slip in an option should show before a large file has been read.
     for text in strategies or []:
         choose(text)
+    for name in passes or []:
+        if name not in PASSES:
+            raise InputError(f"unknown pass {quote(name)}; {suggest(name, PASSES)}")
     if budget is not None:
         parse_bytes(budget, whole=0)
     if replay == ReplayOn.gpu:

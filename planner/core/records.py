@@ -130,10 +130,15 @@ def tabulate(buffers: Sequence[BufferRecord], ops: Sequence[OpRecord] = ()) -> t
         if name in _REFERENCES:
             columns[name] = table.coded(name, values, row_of)
         elif name == "kind":
-            columns[name] = table.coded(name, values, {k: code for code, k in enumerate(KINDS)})
+            columns[name] = table.coded(name, values, _kind_codes(values))
         else:
             columns[name] = table.integers(name, values, BUFFER_DEFAULTS[name])
     return Buffers.of(ids, table.meta(), **columns), _tabulate_ops(ops, row_of)
+
+
+def _kind_codes(words: list[str]) -> dict[str, int]:
+    spellings = {word: "-".join(word.lower().replace("_", " ").split()) for word in set(words)}
+    return {word: KINDS.index(kind) for word, kind in spellings.items() if kind in KINDS}
 
 
 def _tabulate_ops(ops: Sequence[OpRecord], row_of: dict[str | None, int]) -> Ops:

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from secrets import token_hex
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from planner.core import progress
 from planner.core.errors import InputError
@@ -19,9 +19,10 @@ from planner.core.units import format_bytes
 StrPath = str | os.PathLike[str]
 
 MAX_FILE_BYTES = 16 * 2**30
-MAX_EXPANSION = 200  # real traces compress up to about 40-fold
-EXPANSION_ALLOWANCE = 256 * 2**20  # smaller files may expand by any factor
+MAX_EXPANSION = 400  # gzip's own limit is about 1,000-fold, which only filler reaches
+EXPANSION_ALLOWANCE = 128 * 2**20  # this much may expand by any factor
 
+_TOO_LARGE = f"it is larger than the limit of {format_bytes(MAX_FILE_BYTES)}"
 _HEAD_BYTES = 64 * 2**10
 _CHUNK_BYTES = 4 * 2**20
 _MARKS = {
@@ -36,26 +37,29 @@ _MARKS = {
 class _Metered(io.RawIOBase):
     """Enforces the size limit, reports progress and lets Ctrl-C in, a chunk at a time."""
 
-    def __init__(self, stream: io.BufferedIOBase, limit: int, advance: progress.Advance) -> None:
-        self._stream, self._limit, self._advance = stream, limit, advance
-        self._count = 0
+    def __init__(self, raw: io.BufferedIOBase, gzipped: bool, advance: progress.Advance) -> None:
+        self._stream = gzip.GzipFile(fileobj=raw) if gzipped else raw
+        self._raw, self._advance = raw, advance
+        self._count = self._stored = 0
 
     def readable(self) -> bool:
         return True
 
-    def readinto(self, buffer: memoryview) -> int:  # type: ignore[override]
+    def readinto(self, buffer: Any) -> int:
         try:
-            count = self._stream.readinto(buffer[:_CHUNK_BYTES])
+            count = self._stream.readinto(memoryview(buffer)[:_CHUNK_BYTES])
         except EOFError:
             raise InputError(f"the gzip data is cut off after {self._count} bytes") from None
         except (zlib.error, gzip.BadGzipFile) as error:
             raise InputError(f"the gzip data is damaged near byte {self._count}: {error}") from None
         self._count += count
-        if self._count > self._limit:
-            raise InputError(
-                f"it expands past {format_bytes(self._limit)}, the limit for a file of its size"
-            )
-        self._advance(count)
+        stored = self._count if self._stream is self._raw else self._raw.tell()
+        if self._count > MAX_FILE_BYTES:
+            raise InputError(_TOO_LARGE)
+        if self._count > EXPANSION_ALLOWANCE + stored * MAX_EXPANSION:
+            raise InputError(f"it expands more than {MAX_EXPANSION}-fold, which is the limit")
+        self._advance(stored - self._stored)
+        self._stored = stored
         return count
 
 
@@ -68,12 +72,12 @@ class InputFile:
         self._piped = None
         with self.path.open("rb") as stream:
             if not stream.seekable():
-                self._piped = _Metered(stream, MAX_FILE_BYTES, lambda _: None).readall()
+                self._piped = _Metered(stream, False, lambda _: None).readall()
         with self._raw() as raw:
             self._gzipped = raw.read(2) == b"\x1f\x8b"
             self.stored_bytes = raw.seek(0, os.SEEK_END)
         if self.stored_bytes > MAX_FILE_BYTES:
-            raise InputError(f"it is larger than the limit of {format_bytes(MAX_FILE_BYTES)}")
+            raise InputError(_TOO_LARGE)
 
     def _raw(self) -> io.BufferedIOBase:
         return self.path.open("rb") if self._piped is None else io.BytesIO(self._piped)
@@ -86,12 +90,9 @@ class InputFile:
     @contextmanager
     def open(self) -> Iterator[io.BufferedReader]:
         """The decompressed bytes, as a stream."""
-        expanded = self.stored_bytes * MAX_EXPANSION + EXPANSION_ALLOWANCE
-        total = None if self._gzipped else self.stored_bytes
-        with self._raw() as raw, progress.task(f"Reading {self.path.name}", total) as advance:
-            stream = gzip.GzipFile(fileobj=raw) if self._gzipped else raw
-            metered = _Metered(stream, min(expanded, MAX_FILE_BYTES), advance)
-            yield io.BufferedReader(metered, _HEAD_BYTES)
+        description = f"Reading {self.path.name}"
+        with self._raw() as raw, progress.task(description, self.stored_bytes) as advance:
+            yield io.BufferedReader(_Metered(raw, self._gzipped, advance), _HEAD_BYTES)
 
     @cached_property
     def head(self) -> bytes:

@@ -5,6 +5,7 @@ import io
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 from itertools import islice
 
 import numpy as np
@@ -109,7 +110,7 @@ class _Table:
         try:
             for cells in reader:
                 row, line = [cell.strip() for cell in cells], self.header.line + reader.line_num
-                is_comment = bool(row) and row[0].startswith("#") and len(row) < needed
+                is_comment = bool(row) and row[0].startswith(("#", "```")) and len(row) < needed
                 if not any(row) or row == header or is_comment:
                     continue
                 if len(row) < needed:
@@ -141,18 +142,43 @@ class _Table:
     def _integer(self, row: int, name: str, cell: str) -> int:
         if not cell and name in _BLANK:
             return _BLANK[name]
-        if re.fullmatch(r"[-+]?[1-9]\d{0,2}([,.' \xa0\u202f]\d{3})+", cell):
-            cause = "is ambiguous: write it with no thousands separator or decimal point"
-        elif re.fullmatch(r"[-+]?\d([.,]\d+)?[eE]\+?\d+", cell):
-            cause = "is in scientific notation, so it may have been rounded: write it in full"
-        elif whole := re.fullmatch(r"([-+]?\d{1,40})([.,]0*)?", cell):
-            value = int(whole[1])
-            if abs(value) < 2**62 and (value >= 0 or name != "offset"):
-                return value
-            cause = "is negative" if -(2**62) < value < 0 else "overflows"
-        else:
-            cause = "is not a whole number" if cell else "is missing"
-        raise self.fault(row, f"{name} {quote(cell)} {cause}" if cell else f"{name} {cause}")
+        try:
+            value = _whole_number(cell)
+        except ValueError as error:
+            raise self.fault(row, f"{name} {error}") from None
+        if name == "offset" and value < 0:
+            raise self.fault(row, f"offset {value} is negative")
+        return value
+
+    def ids(self) -> list[str]:
+        if "id" not in self.position:
+            return list(map(str, range(len(self.lines))))
+        ids = self.cells[self.position["id"]]
+        if "" in ids:
+            raise self.fault(ids.index(""), "id is missing")
+        if re.fullmatch(r"(grand )?(total|sum)s?:?", ids[-1], re.IGNORECASE) and len(ids) > 2:
+            size = self.integers("size")
+            if size[-1] == size[:-1].sum():
+                raise self.fault(-1, f"{quote(ids[-1])} is the sum of the rows above; remove it")
+        return ids
+
+
+def _whole_number(cell: str) -> int:
+    """A number as a spreadsheet may have written it, unless that leaves its value in doubt."""
+    if not cell:
+        raise ValueError("is missing")
+    if re.fullmatch(r"[-+]?[1-9]\d{0,2}([,.' \xa0\u202f]\d{3})+", cell):
+        raise ValueError(f"{quote(cell)} is ambiguous: write it with no thousands separator")
+    found = re.fullmatch(r"[-+]?\d{1,40}(?:[.,](\d{0,40}))?(?:[eE]\+?(\d{1,2}))?", cell)
+    if not found or (value := Fraction(cell.replace(",", "."))).denominator != 1:
+        raise ValueError(f"{quote(cell)} is not a whole number")
+    if abs(value) >= 2**62:
+        raise ValueError(f"{quote(cell)} overflows")
+    # Spreadsheets round to 0.00E+00 in their scientific format, and to six digits from 1E+11 on.
+    decimals, exponent = len(found[1] or ""), int(found[2] or 0)
+    if exponent > decimals and (decimals == 2 or exponent >= 11):
+        raise ValueError(f"{quote(cell)} may have been rounded: write it in full")
+    return int(value)
 
 
 def _read(file: InputFile, device: str | None) -> Trace:
@@ -174,10 +200,8 @@ def _read(file: InputFile, device: str | None) -> Trace:
             "'end' is read as the last step, as in minimalloc; name the column 'upper' if it is "
             "the first step after the lifetime"
         )
-    has_ids = "id" in table.position
-    ids = table.cells[table.position["id"]] if has_ids else list(map(str, range(len(end))))
     columns = {name: table.integers(name) for name in ("size", *_BLANK) if name in table.position}
-    buffers = Buffers.of(ids, None, start=table.integers("lower"), end=end, **columns)
+    buffers = Buffers.of(table.ids(), None, start=table.integers("lower"), end=end, **columns)
     try:
         return Trace(buffers, name=file.name, source={"recorder": "csv"}, notes=tuple(table.notes))
     except RowError as error:

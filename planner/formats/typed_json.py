@@ -21,6 +21,8 @@ def parse(data: bytes, first_line: int = 1) -> Any:
 
 
 def syntax_error(data: bytes, error: msgspec.DecodeError, first_line: int = 1) -> InputError:
+    if not data.strip():
+        return InputError("the file is empty")
     if "truncated" in str(error):
         line = first_line + data.rstrip().count(b"\n")
         return InputError(f"line {line}: the JSON is cut off")
@@ -29,7 +31,8 @@ def syntax_error(data: bytes, error: msgspec.DecodeError, first_line: int = 1) -
         return InputError(f"invalid JSON: {error}")
     at = int(found[2])
     line, place = first_line + data.count(b"\n", 0, at), at - data.rfind(b"\n", 0, at)
-    return InputError(f"line {line}, column {place}: invalid JSON: {found[1]}")
+    text = data[at : at + 20].partition(b"\n")[0].decode(errors="replace")
+    return InputError(f"line {line}, column {place}: invalid JSON at {quote(text)}: {found[1]}")
 
 
 def decode(data: bytes, kind: type[T], format_name: str, newest_version: int) -> T:

@@ -5,7 +5,7 @@ import importlib.util
 import inspect
 import sys
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import redirect_stdout
 from dataclasses import dataclass
 from hashlib import sha256
@@ -88,23 +88,33 @@ class _Runner:
         try:
             with redirect_stdout(sys.stderr):  # a stray print must not spoil a report
                 answer = self.function(request.trace, **extras)
+                answer = list(answer) if isinstance(answer, Iterator) else answer
         except (NotApplicableError, BudgetError):
             raise
         except (Exception, SystemExit) as error:
             raise InvalidPlanError(f"it raised {describe_crash(error)}") from None
 
         if isinstance(answer, Plan):
+            if answer.trace not in (None, request.trace.digest):
+                raise InvalidPlanError("it returned a plan for another trace")
             return Planned(answer)
         if isinstance(answer, Mapping):
             return Planned(_plan_from_ids(lifetimes, answer))
-        numbers = _whole_numbers(answer)
-        if self.returns == "offsets" or "blocks" in wanted or not request.trace.ops:
-            if len(numbers) != len(lifetimes.blocks):
-                count = len(lifetimes.blocks)
-                raise InvalidPlanError(f"it gave {len(numbers)} offsets for {count} blocks")
+        numbers, trace = _whole_numbers(answer), request.trace
+        could_be_schedule = self.returns != "offsets" and "blocks" not in wanted and trace.ops
+        if could_be_schedule and _runs_every_op_in_order(numbers, len(trace.ops)):
+            return Planned(pack_schedule(request, numbers).plan)
+        if self.returns == "schedule":
+            raise InvalidPlanError(
+                "its schedule does not first run each operator in recorded order"
+            )
+        if "blocks" not in wanted and len(numbers) == len(trace.buffers):
+            return Planned(lifetimes.plan_copies(numbers[lifetimes.buffer]))
+        if len(numbers) == len(lifetimes.blocks):
             return Planned(lifetimes.plan(numbers))
-        _check_first_runs(numbers, len(request.trace.ops))
-        return Planned(pack_schedule(request, numbers).plan)
+        expected = f"{len(trace.buffers)} buffers or {len(lifetimes.blocks)} blocks"
+        nor = ", nor a schedule in recorded order" if could_be_schedule else ""
+        raise InvalidPlanError(f"its {len(numbers)} numbers are not offsets for {expected}{nor}")
 
 
 def _whole_numbers(answer: Any) -> Column:
@@ -119,10 +129,9 @@ def _whole_numbers(answer: Any) -> Column:
     return column(numbers)
 
 
-def _check_first_runs(schedule: Column, ops: int) -> None:
+def _runs_every_op_in_order(schedule: Column, ops: int) -> bool:
     seen, first_steps = np.unique(schedule, return_index=True)
-    if not np.array_equal(seen, np.arange(ops)) or (np.diff(first_steps) < 0).any():
-        raise InvalidPlanError("its schedule does not first run every operator in recorded order")
+    return np.array_equal(seen, np.arange(ops)) and bool((np.diff(first_steps) > 0).all())
 
 
 def _plan_from_ids(lifetimes: Lifetimes, offsets: Mapping[str, int]) -> Plan:

@@ -81,7 +81,8 @@ def _tighten(request: Request, options: DtrOptions, budget: int) -> Planned:
         return lifetimes.peak(trace, schedule, unit, False) + trace.external_bytes(unit)
 
     threshold = options.eviction_threshold
-    smallest, too_large = trace.recorded_schedule, []
+    smallest = trace.recorded_schedule
+    too_large: list[Planned] = []
     for schedule in _schedules(request, options, budget + 1 if threshold is None else threshold):
         if live(schedule) > budget:
             smallest = min(smallest, schedule, key=live)

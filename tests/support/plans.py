@@ -96,7 +96,7 @@ def _second_opinion():
 
 
 def second_opinion(trace, plan):
-    """The figures by an independent statement of the rules, from the saved files; None if invalid."""
+    """The figures by an independent statement of the rules, or None for an invalid plan."""
     checker = _second_opinion()
     try:
         return checker.check(

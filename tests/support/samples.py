@@ -1,0 +1,22 @@
+"""Small files in other tools' formats."""
+
+DTR_LOG = """\
+{"INSTRUCTION":"CONSTANT","NAME":"before the start"}
+{"INSTRUCTION":"ANNOTATE","ANNOTATION":"START"}
+{"INSTRUCTION":"CONSTANT","NAME":"w"}
+{"INSTRUCTION":"MEMORY","NAME":"w","MEMORY":"100"}
+{"INSTRUCTION":"CALL","NAME":"conv","ARGS":["w"],"RESULT":["a"],"TIME":"5"}
+{"INSTRUCTION":"MEMORY","NAME":"a","MEMORY":"1000"}
+{"INSTRUCTION":"ALIAS","NAME":"a","ALIAS":"-1"}
+{"INSTRUCTION":"CALL","NAME":"view","ARGS":["a"],"RESULT":["v"],"TIME":"1"}
+{"INSTRUCTION":"MEMORY","NAME":"v","MEMORY":"1000"}
+{"INSTRUCTION":"ALIAS","NAME":"v","ALIAS":"0"}
+{"INSTRUCTION":"COPY","DST":"also","SRC":"a"}
+{"INSTRUCTION":"RELEASE","NAME":"a"}
+{"INSTRUCTION":"ANNOTATE","ANNOTATION":"BACKWARD"}
+{"INSTRUCTION":"CONSTANT","NAME":"late"}
+{"INSTRUCTION":"MEMORY","NAME":"late","MEMORY":"4"}
+{"INSTRUCTION":"MUTATE","NAME":"add_","ARGS":["v","late"],"MUTATE":[0],"TIME":"7"}
+{"INSTRUCTION":"COPY_FROM","DST":"also","SRC":"v"}
+{"INSTRUCTION":"RELEASE","NAME":"late"}
+"""
