@@ -85,7 +85,7 @@ class Heap {
 
   Outcome& outcome_;
   Detail detail_;
-  i64 lowest_invented_ = 0;
+  i64 lowest_invented_ = i64{1} << 56;
   std::deque<Block> blocks_;
   std::vector<Block*> spare_blocks_;
   std::vector<FreeSet::node_type> spare_nodes_;

@@ -72,6 +72,11 @@ class Simulation {
     if (outcome_.failure_time == kUnset) {
       outcome_.failure_time = model_.heap.time;
       outcome_.failure_size = ask.size;
+      if (detail_ == Detail::kEverything) {
+        outcome_.events.push_back({model_.heap.time, static_cast<i64>(Action::kOutOfMemory), 0,
+                                   ask.size, workload_.caches.stream[ask.cache],
+                                   workload_.caches.pool[ask.cache], kNone, kNone, false});
+      }
     }
     poll_interrupt();
     return model_.allocate(ask, Limits{});

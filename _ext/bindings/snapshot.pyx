@@ -1,11 +1,12 @@
 from cython.operator cimport dereference, preincrement
 from libcpp.map cimport map
 from libcpp.memory cimport make_unique, unique_ptr
+from libcpp.span cimport span
 from libcpp.string cimport string
 from libcpp.vector cimport vector
 
-from bridge cimport i64, raise_in_python, take_array
-from tables cimport as_columns
+from bridge cimport data_of, i64, raise_in_python, take_array
+from tables cimport as_columns, as_rows
 
 
 cdef extern from "snapshot/recording.hpp" namespace "planner" nogil:
@@ -44,6 +45,16 @@ cdef extern from "snapshot/recording.hpp" namespace "planner" nogil:
         i64 finish, unfreed_blocks, unfreed_bytes, other_contradictions
 
     Recording rebuild(const DeviceContents&, bint use_entries) except +raise_in_python
+    vector[Segment] segments_after(span[Segment], span[Event]) except +raise_in_python
+
+
+def segments_held(initial, events):
+    segment_rows, event_rows = as_rows(initial), as_rows(events)
+    cdef vector[Segment] held = segments_after(
+        span[Segment](<Segment*>data_of(segment_rows), <size_t>len(initial.size)),
+        span[Event](<Event*>data_of(event_rows), <size_t>len(events.size)),
+    )
+    return as_columns(held.data(), held.size(), sizeof(Segment))
 
 
 cdef str decoded(const string& text):

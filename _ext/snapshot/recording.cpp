@@ -204,6 +204,23 @@ class Rebuilder {
 
 }  // namespace
 
+std::vector<Segment> segments_after(std::span<const Segment> initial,
+                                    std::span<const Recording::Event> events) {
+  SegmentMap held;
+  for (const Segment& segment : initial) held.add(segment);
+  for (const Recording::Event& event : events) {
+    poll_interrupt(&event - events.data());
+    const Action action = static_cast<Action>(event.action);
+    if (is_release(action)) {
+      held.remove(event.address, event.size);
+    } else if (action != Action::kOutOfMemory) {
+      held.add({event.address, event.size, event.stream, event.pool, event.size == 2 * kMiB,
+                action == Action::kSegmentMap});
+    }
+  }
+  return held.segments();
+}
+
 Recording rebuild(const DeviceContents& device, bool use_entries) {
   return Rebuilder(device, std::span(device.entries).first(use_entries ? device.entries.size() : 0))
       .rebuild();

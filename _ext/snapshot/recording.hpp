@@ -1,6 +1,7 @@
 // From one device's entries and final state to lifetimes and the state at the start.
 #pragma once
 
+#include <span>
 #include <vector>
 
 #include "snapshot/contents.hpp"
@@ -24,6 +25,10 @@ struct Recording {
   i64 unfreed_blocks = 0, unfreed_bytes = 0;  // the entries leave them live in free memory
   i64 other_contradictions = 0;
 };
+
+// The segments that are held after these events.
+std::vector<Segment> segments_after(std::span<const Segment> initial,
+                                    std::span<const Recording::Event> events);
 
 // Without `use_entries`, the final state alone, as a recording in which nothing happens.
 Recording rebuild(const DeviceContents& device, bool use_entries);

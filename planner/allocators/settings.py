@@ -107,8 +107,18 @@ class Settings:
         )
 
     @property
+    def changes(self) -> int:
+        """How many settings differ from their defaults."""
+        return len(split_items(str(self)))
+
+    @property
     def max_split_size(self) -> int:
         return UNLIMITED if self.max_split_size_mb is None else self.max_split_size_mb << 20
+
+
+def unmodelled_items(text: str) -> list[str]:
+    items = split_items(text).items()
+    return [f"{key}:{value}" for key, value in items if key not in MODELLED_KEYS]
 
 
 def idle_settings(text: str, has_capacity: bool) -> Iterator[str]:

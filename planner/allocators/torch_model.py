@@ -17,6 +17,7 @@ from planner.allocators.workload import (
     history_of,
     workload_of,
 )
+from planner.core.columns import Column, column
 from planner.core.errors import InputError, NotApplicableError
 from planner.core.history import Action, History
 from planner.core.trace import Trace
@@ -44,8 +45,19 @@ class TorchModel:
         return self.reproduction.ties if self.reproduction else self._ties or "address"
 
     @cached_property
+    def load(self) -> Column:
+        """The bytes in use after each step of the workload's order."""
+        order = self.workload.order
+        change = self.workload.requests.size[np.maximum(order, ~order)]
+        return column(np.cumsum(np.negative(change, out=change, where=order < 0), out=change))
+
+    @cached_property
     def earlier_blocks(self) -> int:
         return int((self.trace.buffers.start == 0).sum()) if self.history else 0
+
+    @property
+    def starts_warm(self) -> bool:
+        return self.history is not None and len(self.history.initial_segments.size) > 0
 
     @cached_property
     def fatal_failure(self) -> int | None:

@@ -13,6 +13,7 @@ from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 import msgspec
 import numpy as np
 
+from planner._native.snapshot import segments_held
 from planner.core.columns import NONE, Column, Lists, column, constant
 from planner.core.errors import InputError
 from planner.core.tables import Buffers
@@ -136,8 +137,12 @@ class History:
         change = column([1, -1, 1, -1, 0])[self.events.action] * self.events.size
         return column(np.cumsum(np.concatenate([[self.initial_segments.size.sum()], change])))
 
-    def reserved_at(self, time: int) -> int:
-        return int(self.reserved[np.searchsorted(self.events.time, time, side="right")])
+    def reserved_at(self, times: Column) -> Column:
+        return self.reserved[self.events.time.searchsorted(times, side="right")]
+
+    def segments_at(self, time: int) -> Segments:
+        past = self.events.where(self.events.time <= time)
+        return Segments(*segments_held(self.initial_segments, past))
 
     @classmethod
     def from_record(cls, record: HistoryRecord, buffers: Buffers) -> "History":

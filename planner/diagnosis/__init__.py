@@ -1,0 +1,1 @@
+"""Why a run ran out of memory, and what would have helped."""

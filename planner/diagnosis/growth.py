@@ -1,0 +1,86 @@
+"""Memory that grows from one iteration to the next."""
+
+import numpy as np
+
+from planner.core.columns import Column
+from planner.diagnosis.results import Grower, Growth
+from planner.diagnosis.timeline import Timeline
+
+_MIN_ITERATIONS = 3
+_MIN_SPAN = 0.55  # of all allocations, between a marker's first use and its last
+_MAX_UNEVENNESS = 3  # between an iteration's length and the median
+_MAX_MARKERS_TRIED = 100
+_MAX_SAMPLES = 64
+
+
+def iteration_starts(timeline: Timeline) -> Column | None:
+    """The times of the rarest allocation that recurs evenly throughout the run."""
+    order, start = timeline.model.workload.order, timeline.requests.start
+    births = order[order >= 0]
+    if timeline.model.history:
+        births = births[start[births] > 0]
+    births = births[start[births] <= timeline.last]
+    site = timeline.sources.site[births] + 1  # 0 is no site
+    count = np.bincount(site, minlength=1)
+    first, last = np.full(len(count), len(site)), np.zeros(len(count), np.int64)
+    np.minimum.at(first, site, np.arange(len(site)))
+    np.maximum.at(last, site, np.arange(len(site)))
+    markers = np.flatnonzero((count >= _MIN_ITERATIONS) & (last - first >= _MIN_SPAN * len(site)))
+    markers = markers[markers != 0]
+    for marker in markers[np.lexsort((first[markers], count[markers]))][:_MAX_MARKERS_TRIED]:
+        uses = np.flatnonzero(site == marker)
+        lengths = np.diff(uses)
+        typical = np.sort(lengths)[len(lengths) // 2]
+        if typical / _MAX_UNEVENNESS <= lengths.min() <= lengths.max() <= typical * _MAX_UNEVENNESS:
+            return start[births[uses]]
+    return None
+
+
+def find_growth(timeline: Timeline, count: int) -> Growth | None:
+    starts = iteration_starts(timeline)
+    if starts is None:
+        return None
+    iterations = len(starts)
+    if iterations > _MIN_ITERATIONS + 1:
+        starts = starts[1:]  # the first one builds optimizer state and workspaces
+    stride = -(-len(starts) // _MAX_SAMPLES)
+    times = starts[::stride] - 1
+    steps = timeline.step_times.searchsorted(times, side="right")
+    peaks = np.maximum.reduceat(timeline.model.load, steps)[:-1]
+
+    def rate(values: Column) -> int:
+        return int(values[-1] - values[0]) // (max(len(values) - 1, 1) * stride)
+
+    sources, held = _held_by_source(timeline, times)
+    change = np.diff(held, axis=1)
+    rises, falls = (change > 0).sum(axis=1), (change < 0).sum(axis=1)
+    steady = (rises >= 2) & (2 * rises >= len(times) - 1) & (4 * falls < rises)
+    gain = held[:, -1] - held[:, 0]
+    growing = np.flatnonzero(steady & (gain > 0))
+    return Growth(
+        iterations=iterations,
+        held_bytes_per_iteration=rate(held.sum(axis=0)),
+        peak_bytes_per_iteration=rate(peaks),
+        reserved_bytes_per_iteration=rate(timeline.history.reserved_at(times[1:])),
+        sources=[
+            Grower(
+                source=timeline.sources.name(int(sources[row])),
+                bytes_per_iteration=rate(held[row]),
+                first_bytes=int(held[row, 0]),
+                last_bytes=int(held[row, -1]),
+            )
+            for row in growing[np.argsort(-gain[growing], kind="stable")[:count]]
+        ],
+    )
+
+
+def _held_by_source(timeline: Timeline, times: Column) -> tuple[Column, Column]:
+    """The sources that hold anything at these times, and a row of live bytes for each."""
+    requests = timeline.requests
+    born, freed = times.searchsorted(requests.start), times.searchsorted(requests.end)
+    rows = np.flatnonzero(born < freed)
+    sources, source = np.unique(timeline.sources.of_request[rows], return_inverse=True)
+    change = np.zeros((len(sources), len(times) + 1), np.int64)
+    np.add.at(change, (source, born[rows]), requests.size[rows])
+    np.subtract.at(change, (source, freed[rows]), requests.size[rows])
+    return sources, change.cumsum(axis=1)[:, :-1]

@@ -1,0 +1,175 @@
+"""Searching the allocator's settings, and for the smallest capacity at which a run survives."""
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import Any
+
+from planner.allocators.settings import UNLIMITED, Settings
+from planner.allocators.torch_model import TorchModel, limits_for
+from planner.allocators.workload import Detail, Limits, Outcome
+from planner.report.parallel import run_all
+
+# Shares of the peak that must be saved: by any setting, and by one that older releases refuse.
+_WORTHWHILE, _RECENT_SETTING = 0.002, 0.02
+
+_DIVISIONS = ("1", "2", "4", "8", "16", "[32:1,>:4]", "[32:1,>:8]")
+_SPLITS_MB = (None, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 1024, 2048, 4096)
+_ROUNDINGS_MB = (20, 64, 256, 1024)
+_SEGMENTS_MB = (20, 12, 32, 64, 128)
+_THRESHOLDS = (0.9, 0.8, 0.6)
+_PASSES = 2
+
+
+class Search:
+    """Every run has the same limits, and must serve the request that failed at time `failure`."""
+
+    def __init__(
+        self, model: TorchModel, capacity: int | None, failure: int | None, jobs: int | None = None
+    ) -> None:
+        self.model, self._given_capacity, self._failure, self._jobs = model, capacity, failure, jobs
+        self.own = model.own_settings
+        limit = min(model.recorded_limits) if capacity is None else capacity
+        self.capacity = None if limit == UNLIMITED else limit
+        self.steps = len(model.workload.order) + 1
+        if model.reproduction and capacity is None and failure is None:
+            self.current = model.reproduction.outcome
+        else:
+            self.current = self._run(self.own, self._limits(self.own), Detail.totals)
+        self.outcomes, self._runs_left = {self.own: self.current}, 0
+        # Starting afresh also compacts the earlier blocks, which is no merit of any setting.
+        self._to_beat = [self.current]
+        if model.starts_warm:
+            self._to_beat.append(model.run(self.own, self._limits(self.own), failure=failure))
+
+    def _limits(self, settings: Settings) -> Limits:
+        if self._given_capacity is not None or self.capacity is None:
+            return limits_for(settings, self._given_capacity)
+        if settings.garbage_collection_threshold:
+            return Limits(allowed=self.capacity)
+        return self.model.recorded_limits
+
+    def _run(self, settings: Settings, limits: Limits, detail: Detail) -> Outcome:
+        keep_start = settings == self.own
+        return self.model.run(
+            settings, limits, failure=self._failure, keep_start=keep_start, detail=detail
+        )
+
+    def explore(self, max_runs: int) -> None:
+        """Changes one setting at a time, from the plain and from the expandable allocator."""
+        self._runs_left = max_runs
+        plain = Settings(per_process_memory_fraction=self.own.per_process_memory_fraction)
+        starts = [replace(plain, expandable_segments=True), plain]
+        self._try(starts)
+        for best in starts:
+            for axis in [_splits, _roundings, _divisions, _segments] * _PASSES:
+                choices = self._try([best, *axis(best, self.current.peak_reserved)])
+                best = min(choices, key=self._rank, default=best)
+        if not any(outcome.survived for outcome in self.outcomes.values()):
+            self._try(replace(plain, garbage_collection_threshold=share) for share in _THRESHOLDS)
+
+    def _try(self, candidates: Iterable[Settings]) -> list[Settings]:
+        """Returns those that have an outcome."""
+        wanted = list(dict.fromkeys(candidates))
+        new = [settings for settings in wanted if settings not in self.outcomes][: self._runs_left]
+        self._runs_left -= len(new)
+        runs = [(settings, self._limits(settings), Detail.totals) for settings in new]
+        outcomes = run_all(self._run, runs, description="Trying settings", jobs=self._jobs)
+        self.outcomes.update(zip(new, outcomes, strict=True))
+        return [settings for settings in wanted if settings in self.outcomes]
+
+    def _rank(self, settings: Settings) -> tuple[bool, float]:
+        outcome = self.outcomes[settings]
+        return not outcome.survived, outcome.peak_reserved * handicap(settings)
+
+    def ranked(self) -> list[Settings]:
+        return sorted(self.outcomes, key=self._rank)
+
+    def best(self) -> Settings:
+        """The recording's own settings, unless others are worth the change."""
+        for settings in self.ranked():
+            outcome = self.outcomes[settings]
+            rescues = outcome.survived and not any(each.survived for each in self._to_beat)
+            margin = max(handicap(settings) - 1, _WORTHWHILE)
+            saves = self.saving(settings) > margin * self.current.peak_reserved
+            if rescues or (saves and outcome.survived >= self.current.survived):
+                return settings
+        return self.own
+
+    def saving(self, settings: Settings) -> int:
+        baseline = min(outcome.peak_reserved for outcome in self._to_beat)
+        return max(baseline - self.outcomes[settings].peak_reserved, 0)
+
+    def smallest_capacity(self, settings: Settings, scan_runs: int = 0) -> int:
+        """A capacity at which the run survives, and just below which it does not.
+
+        Survival is not monotonic, since a tighter limit empties the cache at other moments. After
+        bisecting, it tries up to `scan_runs` of the capacities below, each one that can differ.
+        """
+        floor = int(self.model.load.max(initial=0))
+        low, high = floor, max(self.outcomes[settings].peak_reserved, floor)
+        while (answer := self._probe(settings, high)) > high:
+            high = max(answer, high + high // 8)
+        high = answer
+        while low < high:
+            middle = (low + high) // 2
+            answer = self._probe(settings, middle)
+            low, high = (low, answer) if answer <= middle else (answer, high)
+        for _ in range(scan_runs):
+            if floor >= high:
+                break
+            answer = self._probe(settings, floor)
+            if answer <= floor:
+                return answer
+            floor = answer
+        return high
+
+    def _probe(self, settings: Settings, capacity: int) -> int:
+        """At most `capacity` if the run survives in it. If not, the next capacity that differs."""
+        limits = limits_for(settings, capacity)
+        outcome = self._run(settings, limits, Detail.until_failure)
+        if outcome.survived:
+            return outcome.peak_reserved if limits.allowed == UNLIMITED else capacity
+        share = settings.per_process_memory_fraction
+        refused = outcome.least_refused if share == 1 else math.ceil(outcome.least_refused / share)
+        return max(refused, capacity + 1)
+
+
+def handicap(settings: Settings) -> float:
+    """A factor on the peak, by which simple settings win near-ties."""
+    recent = settings.large_segment_size_mb != Settings.large_segment_size_mb
+    return 1 + _WORTHWHILE * settings.changes + _RECENT_SETTING * recent
+
+
+def _varied(settings: Settings, key: str, values: Iterable[Any]) -> Iterator[Settings]:
+    return (replace(settings, **{key: value}) for value in values)
+
+
+def _splits(settings: Settings, peak: int) -> Iterator[Settings]:
+    least = settings.large_segment_size_mb
+    for size in _SPLITS_MB:
+        if size is None:
+            yield replace(settings, max_split_size_mb=None, max_non_split_rounding_mb=least)
+        elif least < size <= peak >> 20:
+            yield replace(settings, max_split_size_mb=size)
+
+
+def _roundings(settings: Settings, peak: int) -> Iterator[Settings]:
+    sizes = [mb for mb in _ROUNDINGS_MB if mb >= settings.large_segment_size_mb]
+    return _varied(
+        settings, "max_non_split_rounding_mb", sizes if settings.max_split_size_mb else []
+    )
+
+
+def _divisions(settings: Settings, peak: int) -> Iterator[Settings]:
+    key = "roundup_power2_divisions"
+    parsed = (Settings.parse(f"{key}:{text}").roundup_power2_divisions for text in _DIVISIONS)
+    return _varied(settings, key, parsed)
+
+
+def _segments(settings: Settings, peak: int) -> Iterator[Settings]:
+    own_rounding = settings.max_non_split_rounding_mb != settings.large_segment_size_mb
+    for size in _SEGMENTS_MB:
+        rounding = max(size, settings.max_non_split_rounding_mb if own_rounding else 0)
+        if size < (settings.max_split_size_mb or UNLIMITED):
+            yield replace(settings, large_segment_size_mb=size, max_non_split_rounding_mb=rounding)

@@ -1,0 +1,120 @@
+"""Which PYTORCH_CUDA_ALLOC_CONF would have helped."""
+
+import re
+from collections.abc import Iterator
+
+from planner.allocators.settings import Settings, unmodelled_items
+from planner.allocators.torch_model import TorchModel
+from planner.core.history import Action
+from planner.core.trace import Trace
+from planner.core.units import parse_bytes
+from planner.diagnosis.results import Trial, Tuning
+from planner.diagnosis.search import Search, handicap
+from planner.report.parallel import run_all
+
+_MAX_SETTINGS = 200
+_ALTERNATIVES = 4
+# Work is counted in simulated events.
+_BISECTION_RUNS = 12
+_BISECTION_STEPS = 40_000_000
+_SCAN_STEPS = 20_000_000
+
+
+def tune(trace: Trace, capacity: int | str | None = None, *, jobs: int | None = None) -> Tuning:
+    """The settings under which PyTorch's allocator reserves least, among those that survive."""
+    model = TorchModel(trace)
+    limit = None if capacity is None else parse_bytes(capacity)
+    search = Search(model, limit, model.fatal_failure, jobs)
+    search.explore(_MAX_SETTINGS)
+    own, best = search.own, search.best()
+
+    others = [settings for settings in search.ranked() if settings not in (own, best)]
+    affordable = _BISECTION_STEPS // (_BISECTION_RUNS * search.steps)
+    capacities = _capacities(search, others[:affordable], 0, jobs)
+    rival = sorted(capacities, key=lambda s: capacities[s] * handicap(s))[:1]
+    capacities |= _capacities(search, [own, best, *rival], _SCAN_STEPS // search.steps, jobs)
+    tightest = min([best, own], key=capacities.__getitem__)
+    if rival and capacities[rival[0]] * handicap(rival[0]) < capacities[tightest]:
+        tightest = rival[0]
+
+    def trial(settings: Settings) -> Trial:
+        outcome = search.outcomes[settings]
+        return Trial(
+            settings=ready_to_paste(model, settings),
+            peak_reserved_bytes=outcome.peak_reserved,
+            survives=None if search.capacity is None else outcome.survived,
+            retries=outcome.retries,
+            smallest_capacity_bytes=capacities.get(settings),
+        )
+
+    # Of settings that reach the same peak, the simplest stands for them all.
+    by_peak: dict[int, Settings] = {}
+    for settings in [own, best, *others]:
+        by_peak.setdefault(search.outcomes[settings].peak_reserved, settings)
+    runners_up = [s for s in by_peak.values() if s not in (own, best)][:_ALTERNATIVES]
+    shown = [s for s in others if s in runners_up or s == tightest]
+    return Tuning(
+        path=trace.path,
+        name=trace.name,
+        device=trace.device,
+        live_bytes=trace.live_bytes,
+        capacity_bytes=search.capacity,
+        reproduced=None if model.reproduction is None else model.reproduction.exact,
+        current=trial(own),
+        best=trial(best),
+        helps=best != own,
+        saving_bytes=search.saving(best),
+        smallest_capacity_bytes=capacities[tightest],
+        smallest_capacity_settings=ready_to_paste(model, tightest),
+        settings_tried=len(search.outcomes),
+        alternatives=[trial(settings) for settings in shown],
+        notes=[*caveats(search, limit), *dict.fromkeys(requirements(model, best, tightest))],
+    )
+
+
+def _capacities(
+    search: Search, candidates: list[Settings], scan_runs: int, jobs: int | None
+) -> dict[Settings, int]:
+    runs = [(settings, scan_runs) for settings in dict.fromkeys(candidates)]
+    found = run_all(search.smallest_capacity, runs, description="Finding capacities", jobs=jobs)
+    return {settings: capacity for (settings, _), capacity in zip(runs, found, strict=True)}
+
+
+def ready_to_paste(model: TorchModel, settings: Settings) -> str:
+    """Keeps what the recording set besides. The defaults are spelled out, to replace its own."""
+    kept = unmodelled_items(model.history.settings) if model.history else []
+    return ",".join([str(settings) or "expandable_segments:False", *kept])
+
+
+def caveats(search: Search, given_capacity: int | None) -> Iterator[str]:
+    model = search.model
+    if model.reproduction is None:
+        yield "the trace has no allocator history, so the model could not be checked against it"
+    else:
+        yield str(model.reproduction)
+    if model.start_assumption:
+        yield f"{model.start_assumption}; what that alone saves is not counted"
+    if given_capacity is None and search.capacity is not None:
+        yield "the capacity is the least that the recorded run can have had; see --capacity"
+        if model.fatal_failure is not None and search.current.survived:
+            yield "the failed request fits in that, so something else took memory from the device"
+    if model.fatal_failure is not None:
+        yield "the recording ends at its failed request, and the rest of the run may need more"
+    elif model.history and (failures := len(model.history.events.of(Action.oom).time)):
+        yield f"failed requests that the program got over are not counted (there are {failures:,})"
+
+
+def requirements(model: TorchModel, *recommended: Settings) -> Iterator[str]:
+    own = model.own_settings
+    frames = model.history.frames if model.history else ()
+    for settings in recommended:
+        if settings.large_segment_size_mb not in (
+            own.large_segment_size_mb,
+            Settings.large_segment_size_mb,
+        ):
+            yield "large_segment_size_mb is a recent setting, which older releases refuse"
+        if settings.garbage_collection_threshold and settings.per_process_memory_fraction == 1:
+            yield "garbage collection also needs torch.cuda.set_per_process_memory_fraction"
+        newly_expandable = settings.expandable_segments and not own.expandable_segments
+        if newly_expandable and any(re.match(r"\w:\\", frame.file) for frame in frames):
+            yield "this was recorded on Windows, where PyTorch may ignore expandable_segments"
