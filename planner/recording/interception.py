@@ -1,5 +1,6 @@
 """Standing between PyTorch's autograd and its kernels."""
 
+import threading
 from typing import Any
 
 import torch
@@ -10,8 +11,20 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from planner.recording.operators import Arguments, Keywords, Operator, describe
 
 
+def _dispatches_itself(kind: Any) -> bool:
+    return kind is not FakeTensor and kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
+def faking() -> bool:
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
 class Interceptor(TorchDispatchMode):  # type: ignore[no-untyped-call]
     """Hands `intercept` each operator that reaches a kernel, on any of autograd's threads."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._turn = threading.RLock()
 
     def intercept(self, operator: Operator, args: Arguments, kwargs: Keywords) -> Any:
         raise NotImplementedError
@@ -26,9 +39,10 @@ class Interceptor(TorchDispatchMode):  # type: ignore[no-untyped-call]
         operator, kwargs = describe(func), kwargs or {}
         if operator.is_bookkeeping:
             return func(*args, **kwargs)
-        if any(kind not in (torch.Tensor, FakeTensor) for kind in types):
+        if any(map(_dispatches_itself, types)):
             return NotImplemented  # the subclass comes back with operators on plain tensors
-        if operator.is_composite and torch.is_inference_mode_enabled():
-            with self:  # autograd, which would have taken it apart, is switched off
+        if operator.is_composite:
+            with self:  # autograd would have taken it apart, but inference mode skips autograd
                 return func._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
-        return self.intercept(operator, args, kwargs)
+        with self._turn:
+            return self.intercept(operator, args, kwargs)

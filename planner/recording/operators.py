@@ -34,6 +34,13 @@ _UNTAGGED_ELEMENTWISE = {
     "softplus",
     "threshold",
 }
+_UNMARKED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}
+
+
+def _has_kernel(function: OpOverload, key: str) -> bool:
+    return torch._C._dispatch_has_kernel(function._name) and (
+        torch._C._dispatch_has_kernel_for_dispatch_key(function._name, key)
+    )
 
 
 def tensors_in(values: Iterable[Any]) -> list[torch.Tensor]:
@@ -56,8 +63,11 @@ class Operator:
         self.is_builtin = function.namespace == "aten"
         self.name: str = schema.name.removeprefix("aten::")
         self.is_bookkeeping = function.namespace in ("profiler", "prim")
-        self.is_composite = torch._C._dispatch_has_kernel(function._name) and (
-            function.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
+        self.is_composite = _has_kernel(function, "CompositeImplicitAutograd") and not any(
+            _has_kernel(function, key) for key in ("CPU", "CUDA", "CompositeExplicitAutograd")
+        )
+        self.is_view = self.is_builtin and (
+            function.is_view or torch.Tag.inplace_view in tags or self.name in _UNMARKED_VIEWS
         )
         self.is_batch_norm = self.name in _BATCH_NORMS
         self.is_collective = "c10d" in function.namespace

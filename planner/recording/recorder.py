@@ -16,7 +16,7 @@ from torch.optim.optimizer import (
 
 from planner.recording import costs
 from planner.recording.call_log import Call, CallLog, Operand, Storage
-from planner.recording.interception import Interceptor
+from planner.recording.interception import Interceptor, faking
 from planner.recording.operators import Arguments, Keywords, Operator, tensors_in
 
 _SPARSE_PARTS = {
@@ -28,7 +28,7 @@ _SPARSE_PARTS = {
 }
 
 
-def _dense_parts(tensors: Iterable[torch.Tensor]) -> Iterator[torch.Tensor]:
+def dense_parts(tensors: Iterable[torch.Tensor]) -> Iterator[torch.Tensor]:
     for tensor in tensors:
         if tensor.is_nested:
             yield tensor.values()
@@ -43,7 +43,7 @@ def _has_no_data(tensor: torch.Tensor) -> bool:
 
 
 def _gpu_used(inputs: list[torch.Tensor], kwargs: Keywords) -> torch.device | None:
-    if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE):
+    if faking():
         return None
     devices = [kwargs.get("device"), *(t.device for t in inputs if not _has_no_data(t))]
     return next((device for device in devices if device and device.type == "cuda"), None)
@@ -64,9 +64,9 @@ def _saved_by(node: Any) -> list[torch.Tensor]:
     return [slot.data for slot in slots if slot and isinstance(slot.data, torch.Tensor)]
 
 
-class Recorder(Interceptor):
+class Recorder(Interceptor):  # type: ignore[no-untyped-call]
     def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.log = CallLog()
         self.ran_backward = False
         self._live: dict[int, tuple[Storage, weakref.ref[Any]]] = {}  # by address, which recurs
@@ -91,7 +91,7 @@ class Recorder(Interceptor):
             self._read_autograd()
         tensors = tensors_in([*args, *kwargs.values()])
         known = len(self.log.storages)
-        inputs = [self._input(tensor) for tensor in _dense_parts(tensors)]
+        inputs = [self._input(tensor) for tensor in dense_parts(tensors)]
         if operator.name == "lift_fresh":  # torch.tensor() has just filled it, unseen
             for storage in self.log.storages[known:]:
                 storage.born = len(self.log.calls)
@@ -104,8 +104,8 @@ class Recorder(Interceptor):
         node = torch._C._current_autograd_node()
         self.ran_backward |= node is not None
         kind = "optimizer-state" if self._in_optimizer else "gradient" if node else "activation"
-        written = [self._operand(t, kind) for t in _dense_parts(operator.written(args, kwargs))]
-        outputs = [self._operand(tensor, kind) for tensor in _dense_parts(results)]
+        written = [self._operand(t, kind) for t in dense_parts(operator.written(args, kwargs))]
+        outputs = [self._operand(tensor, kind) for tensor in dense_parts(results)]
         created = self.log.storages[known:]
         for storage in created:
             storage.born = len(self.log.calls)
@@ -155,7 +155,7 @@ class Recorder(Interceptor):
         if isinstance(tensor, torch.nn.Parameter):
             operand.storage.kind = "parameter"
             # The last step's gradient takes memory even if this step only drops it.
-            for part in _dense_parts(tensors_in([tensor.grad if tensor.is_leaf else None])):
+            for part in dense_parts(tensors_in([tensor.grad if tensor.is_leaf else None])):
                 self._operand(part, "parameter-gradient")
         return operand
 

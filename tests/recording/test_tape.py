@@ -118,6 +118,10 @@ def test_a_training_step(device):
     assert sizes["input"] == 16 * 3 * 16 * 16 * 4
     assert recording.output("convolution").kind == "activation"
     assert recording.output("threshold_backward").kind == "gradient"
+    assert (
+        planner.replay(recording.trace, planner.solve(recording.trace, "dtr"), "host").backend
+        == "host"
+    )
 
 
 def test_batch_norm_in_eval_mode_updates_nothing():
@@ -190,6 +194,11 @@ def test_inference_mode_records_the_same_operators():
     assert sizes == [192, 192]
 
 
+def test_a_write_through_data_updates_the_parameter():
+    recording = Recording(lambda weight: weight.data.add_(1), nn.Parameter(torch.ones(8)))
+    assert recording.op("add_").updates == ["t0"]
+
+
 def test_out_grows_a_storage():
     recording = Recording(lambda x: torch.add(x, 1, out=torch.empty(0)), torch.ones(256))
     assert recording.output("add").size == 1024
@@ -243,7 +252,7 @@ def test_misuse_is_explained():
         Recording(torch.ones, 3, device="cuda:1")
 
 
-@pytest.mark.parametrize("use", ["planner.Tape()"])
+@pytest.mark.parametrize("use", ["planner.Tape()", "planner.optimize(print)"])
 def test_without_pytorch_the_error_says_how_to_install_it(use):
     code = f"import sys; sys.modules['torch'] = None; import planner; {use}"
     stderr = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr

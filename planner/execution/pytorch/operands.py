@@ -1,0 +1,99 @@
+"""Taking an operator's arguments apart, and putting other tensors in their place."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from planner.recording.call_log import Operand
+from planner.recording.operators import Arguments, Keywords, Operator
+
+_NAMED_CONSTANTS = {str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format}
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether its storage, type, shape and strides say all that there is to say about it."""
+    return tensor.layout == torch.strided and not (
+        tensor.is_nested
+        or tensor.is_quantized
+        or tensor.is_conj()
+        or tensor.is_neg()
+        or tensor._is_zerotensor()
+    )
+
+
+def is_shaped_like(tensor: torch.Tensor, operand: Operand) -> bool:
+    return (
+        tensor.shape == operand.shape
+        and tensor.dtype == operand.dtype
+        and tensor.stride() == operand.strides
+    )
+
+
+def allocate(size: int, device: torch.device | str) -> torch.UntypedStorage:
+    return torch.empty(size, dtype=torch.uint8, device=device).untyped_storage()
+
+
+def window(memory: torch.UntypedStorage, operand: Operand, offset: int) -> torch.Tensor:
+    tensor = torch.empty(0, dtype=operand.dtype, device=operand.storage.device)
+    return tensor.set_(memory, offset, operand.shape, operand.strides)
+
+
+def map_tensors(change: Callable[[torch.Tensor], Any], value: Any) -> Any:
+    """Visits them in the order of `tensors_in`."""
+    if isinstance(value, torch.Tensor):
+        return change(value)
+    if isinstance(value, list | tuple):
+        items = [map_tensors(change, item) for item in value]
+        return items if isinstance(value, list) else tuple(items)
+    return value
+
+
+def substitute(
+    args: Arguments, kwargs: Keywords, tensors: Iterable[Any]
+) -> tuple[Arguments, Keywords]:
+    supply = iter(tensors)
+    args, values = map_tensors(lambda _: next(supply), (args, list(kwargs.values())))
+    return args, dict(zip(kwargs, values, strict=True))
+
+
+def _constant(value: Any, any_number: bool) -> Any:
+    kind = type(value)
+    if kind in (int, float, bool, complex):
+        return kind if any_number else (kind, value)
+    if isinstance(value, list | tuple):
+        return tuple([_constant(item, any_number) for item in value])
+    return value if kind in _NAMED_CONSTANTS else ...
+
+
+def constants(operator: Operator, args: Arguments, kwargs: Keywords) -> Any:
+    """Whatever, besides the shapes of its tensors, may decide the shapes of a call's outputs."""
+    return _constant((args, list(kwargs.items())), any_number=operator.is_elementwise)
+
+
+def generator_of(
+    operator: Operator, args: Arguments, kwargs: Keywords, device: torch.device
+) -> torch.Generator:
+    given: torch.Generator | None = operator.argument("generator", args, kwargs)
+    if given is not None:
+        return given
+    on_gpu = device.type == "cuda"
+    return torch.cuda.default_generators[device.index] if on_gpu else torch.default_generator
+
+
+@contextmanager
+def borrowed(
+    generator: torch.Generator | None, state: torch.Tensor | None = None
+) -> Iterator[None]:
+    """Whatever is drawn inside, from `state` if one is given, is as if never drawn."""
+    if generator is None:
+        yield
+        return
+    resume = generator.get_state()
+    if state is not None:
+        generator.set_state(state)
+    try:
+        yield
+    finally:
+        generator.set_state(resume)

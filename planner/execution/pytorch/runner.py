@@ -1,0 +1,333 @@
+"""One call of a step, with each operator checked against the rehearsal and run in the arena.
+
+The step's Python code runs afresh, so learning rates, counters and branches are always current.
+"""
+
+import gc
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+
+from planner.core.errors import InputError
+from planner.execution.pytorch.layout import Layout, Step
+from planner.execution.pytorch.operands import (
+    allocate,
+    borrowed,
+    constants,
+    generator_of,
+    is_plain,
+    is_shaped_like,
+    map_tensors,
+    substitute,
+    window,
+)
+from planner.execution.pytorch.rehearsal import Action
+from planner.execution.pytorch.stand_ins import Void, seal, watching_direct_reads
+from planner.recording.call_log import Storage
+from planner.recording.interception import Interceptor
+from planner.recording.operators import Arguments, Keywords, Operator, tensors_in
+from planner.recording.recorder import dense_parts
+
+_HOLE = torch.empty(0, device="meta")  # where `substitute` will put an operand
+
+
+class Arena:
+    """The memory of one layout, and what every call in it shares."""
+
+    def __init__(self, layout: Layout) -> None:
+        self.layout = layout
+        memory = allocate(layout.height, layout.flow.device)
+        inside, offsets = layout.in_arena().tolist(), layout.plan.offset.tolist()
+        self.slots: dict[int, torch.UntypedStorage] = {
+            copy: memory[offsets[copy] : offsets[copy] + storage.size]
+            for step in layout.steps
+            for storage, copy in step.makes.items()
+            if inside[copy]
+        }
+        self.last_repeat = {s.action: at for at, s in enumerate(layout.steps) if s.is_repeat}
+        self.void = Void(max((storage.size for storage in layout.flow.planned), default=0))
+
+
+class _Invocation(NamedTuple):
+    """What it takes to run an action again. It holds the caller's tensors, and no stand-in."""
+
+    args: Arguments
+    kwargs: Keywords
+    sources: list[torch.Tensor | int]  # for a planned operand, its offset in its storage
+    as_rehearsed: bool
+    generator: torch.Generator | None = None
+    random_state: torch.Tensor | None = None
+
+
+def _address(tensor: torch.Tensor) -> int | None:
+    return tensor.untyped_storage()._cdata if torch._C._has_storage(tensor) else None
+
+
+class Runner(Interceptor):  # type: ignore[no-untyped-call]
+    def __init__(self, arena: Arena) -> None:
+        super().__init__()
+        self.unplanned_operators = 0
+        self._arena, self._layout = arena, arena.layout
+        self._actions = arena.layout.flow.actions
+        self._next_action = self._next_step = 0
+        self._held: dict[int, torch.UntypedStorage] = {}  # by copy
+        self._stand_ins: dict[int | None, tuple[Storage, weakref.ref[Any]]] = {}  # by address
+        self._repeatable: dict[int, _Invocation] = {}
+        self._written_after: dict[int | None, int] = {}  # how many actions had run by then
+
+    @property
+    def finished(self) -> bool:
+        return self._next_action == len(self._actions)
+
+    def run(self, step: Callable[..., Any], args: Arguments, kwargs: Keywords) -> Any:
+        try:
+            with self, watching_direct_reads(self._refuse_direct_read):
+                result = step(*args, **kwargs)
+            if self._stand_ins:
+                gc.collect()
+            if self._stand_ins:
+                self._depart("it kept a tensor that it dropped when it was planned")
+            return result
+        finally:  # a traceback may hold on to this object
+            del self._arena
+            self._held.clear()
+            self._repeatable.clear()
+
+    def intercept(self, operator: Operator, args: Arguments, kwargs: Keywords) -> Any:
+        if operator.is_view:
+            return operator.function(*args, **kwargs)
+        tensors = tensors_in([*args, *kwargs.values()])
+        storages = [self._stands_for(tensor) for tensor in tensors]
+        written = operator.written(args, kwargs)
+        if self._is_expected(operator, args, kwargs, tensors, storages, len(written)):
+            while self._layout.steps[self._next_step].is_repeat:
+                self._repeat()
+            result = self._first_run(args, kwargs, tensors, storages)
+        elif any(storages):
+            self._depart(f"it ran {operator.name} on {_shapes(tensors)}, {self._expectation()}")
+        else:
+            self.unplanned_operators += 1
+            result = operator.function(*args, **kwargs)
+        for tensor in dense_parts(written):
+            self._written_after[_address(tensor)] = self._next_action
+        return result
+
+    def _stands_for(self, tensor: torch.Tensor) -> Storage | None:
+        entry = self._stand_ins.get(_address(tensor))
+        return entry[0] if entry else None
+
+    def _is_expected(
+        self,
+        operator: Operator,
+        args: Arguments,
+        kwargs: Keywords,
+        tensors: list[torch.Tensor],
+        storages: list[Storage | None],
+        writes: int,
+    ) -> bool:
+        if self.finished or operator is not self._actions[self._next_action].call.operator:
+            return False
+        action, planned = self._actions[self._next_action], self._layout.flow.planned
+        if action.opaque:
+            return not any(storages)
+        call = action.call
+        return (
+            (len(tensors), writes) == (len(call.inputs), len(call.written))
+            and operator.is_random(args, kwargs) == call.random
+            and all(
+                storage is (operand.storage if operand.storage in planned else None)
+                and is_plain(tensor)
+                and is_shaped_like(tensor, operand)
+                and tensor.device == operand.storage.device
+                for tensor, storage, operand in zip(tensors, storages, call.inputs, strict=True)
+            )
+        )
+
+    def _first_run(
+        self,
+        args: Arguments,
+        kwargs: Keywords,
+        tensors: list[torch.Tensor],
+        storages: list[Storage | None],
+    ) -> Any:
+        index, step = self._next_action, self._layout.steps[self._next_step]
+        action = self._actions[index]
+        operator = action.call.operator
+        self._next_action += 1
+        if not step.reads and not step.makes:
+            self._next_step += 1
+            return operator.function(*args, **kwargs)
+
+        sources: list[torch.Tensor | int] = [
+            int(tensor.storage_offset()) if storage else tensor
+            for tensor, storage in zip(tensors, storages, strict=True)
+        ]
+        as_rehearsed = constants(operator, args, kwargs) == action.constants
+        invocation = _Invocation(args, kwargs, sources, as_rehearsed)
+        if index in self._arena.last_repeat:
+            self._repeatable[index] = self._for_later(action, invocation)
+        operands, result = self._execute(action, step, invocation)
+        originals = dict(zip(map(id, operands), tensors, strict=True))
+        return self._disguise(result, action, step, originals)
+
+    def _for_later(self, action: Action, now: _Invocation) -> _Invocation:
+        # The step may give its own tensor another shape or other data in the meantime.
+        sources = [s if isinstance(s, int) else s.detach() for s in now.sources]
+        args, kwargs = substitute(now.args, now.kwargs, [_HOLE] * len(sources))
+        later = _Invocation(args, kwargs, sources, now.as_rehearsed)
+        if not action.call.random:
+            return later
+        device = self._layout.flow.device
+        generator = generator_of(action.call.operator, now.args, now.kwargs, device)
+        return later._replace(generator=generator, random_state=generator.get_state())
+
+    def _repeat(self) -> None:
+        step = self._layout.steps[self._next_step]
+        action, invocation = self._actions[step.action], self._repeatable[step.action]
+        if self._arena.last_repeat[step.action] == self._next_step:
+            del self._repeatable[step.action]
+        if not step.makes:
+            self._advance(step)
+            return
+        sources = list(invocation.sources)
+        for at, (source, operand) in enumerate(zip(sources, action.call.inputs, strict=True)):
+            if isinstance(source, int):
+                continue
+            if operand in action.call.written:  # running statistics, which must move only once
+                sources[at] = source.clone()
+            elif self._written_after.get(_address(source), 0) > step.action:
+                self._depart(
+                    f"it changed an input of {action.call.operator.name}, which is repeated"
+                )
+        with (
+            borrowed(invocation.generator, invocation.random_state),
+            torch.set_grad_enabled(action.grad_mode),
+        ):
+            self._execute(action, step, invocation._replace(sources=sources))
+
+    def _execute(
+        self, action: Action, step: Step, invocation: _Invocation
+    ) -> tuple[list[torch.Tensor], Any]:
+        call, held = action.call, self._held
+        direct = action.trial.direct if self._layout.is_direct(step) else None
+        for storage, copy in step.makes.items():
+            if storage in step.reads:
+                self._prepare_version(storage, step)
+            elif direct or copy in self._arena.slots:
+                held[copy] = self._memory_for(copy, storage, step)
+        operands = [
+            window(held[step.makes.get(o.storage, step.reads[o.storage])], o, source)
+            if isinstance(source, int)
+            else source
+            for source, o in zip(invocation.sources, call.inputs, strict=True)
+        ]
+        args, kwargs = substitute(invocation.args, invocation.kwargs, operands)
+        if direct and invocation.as_rehearsed:
+            outs = [window(held[step.makes[o.storage]], o, o.offset) for o in call.outputs]
+            result = direct(args, kwargs, outs)
+        else:
+            result = call.operator.function(*args, **kwargs)
+            self._collect(tensors_in([result]), action, step)
+        self._advance(step)
+        return operands, result
+
+    def _advance(self, step: Step) -> None:
+        for copy in step.releases:
+            del self._held[copy]
+        self._next_step += 1
+
+    def _memory_for(self, copy: int, storage: Storage, step: Step) -> torch.UntypedStorage:
+        slots, spent = self._arena.slots, step.takes_over.get(copy)
+        if copy in slots:
+            return slots[copy]
+        if spent is not None and spent not in slots:
+            return self._held[spent]
+        return allocate(storage.size, storage.device)
+
+    def _prepare_version(self, storage: Storage, step: Step) -> None:
+        """An in-place operator works on the new version, which starts as the old."""
+        old, new = (
+            self._held[step.reads[storage]],
+            self._memory_for(step.makes[storage], storage, step),
+        )
+        if new.data_ptr() != old.data_ptr():
+            new.copy_(old)
+        self._held[step.makes[storage]] = new
+
+    def _collect(self, results: list[torch.Tensor], action: Action, step: Step) -> None:
+        """Take the outputs that a kernel allocated for itself."""
+        call = action.call
+        if len(results) != len(call.outputs):
+            self._depart(f"{call.operator.name} gave another number of tensors than planned")
+        for tensor, operand in zip(results, call.outputs, strict=True):
+            copy = step.makes.get(operand.storage)
+            if copy is None or operand.storage in step.reads:
+                continue
+            memory = tensor.untyped_storage()
+            same_place = (memory.nbytes(), tensor.storage_offset()) == (
+                operand.storage.size,
+                operand.offset,
+            )
+            if not (same_place and is_shaped_like(tensor, operand)):
+                planned = list(operand.shape)
+                self._depart(
+                    f"{call.operator.name} gave {_shapes([tensor])}, not the {planned} planned"
+                )
+            if copy in self._held:
+                self._held[copy].copy_(memory)
+            else:
+                self._held[copy] = memory
+
+    def _disguise(
+        self, result: Any, action: Action, step: Step, originals: dict[int, torch.Tensor]
+    ) -> Any:
+        """The result as the step will hold it."""
+        outputs = iter(action.call.outputs)
+        made: dict[Storage, torch.UntypedStorage] = {}
+        stand_ins = []
+
+        def disguised(tensor: torch.Tensor) -> torch.Tensor:
+            operand = next(outputs)
+            if id(tensor) in originals:
+                return originals[id(tensor)]
+            if operand.storage not in step.makes:
+                return tensor
+            if operand.storage not in made:
+                made[operand.storage] = self._new_stand_in(operand.storage)
+            stand_ins.append(window(made[operand.storage], operand, operand.offset))
+            return stand_ins[-1]
+
+        result = map_tensors(disguised, result)
+        while stand_ins:
+            seal(stand_ins.pop())
+        return result
+
+    def _new_stand_in(self, storage: Storage) -> torch.UntypedStorage:
+        memory, known = self._arena.void.storage(storage), self._stand_ins
+        address = memory._cdata
+        known[address] = storage, weakref.ref(memory, lambda _: known.pop(address))
+        return memory
+
+    def _refuse_direct_read(self, tensor: torch.Tensor, method: str) -> None:
+        if self._stands_for(tensor):
+            self._depart(f"it called {method} on a tensor that only operators read when planned")
+
+    def _expectation(self) -> str:
+        if self.finished:
+            return "after the plan's last operator"
+        call = self._actions[self._next_action].call
+        shapes = ", ".join(str(list(operand.shape)) for operand in call.inputs) or "no tensor"
+        return f"where the plan has {call.operator.name} on {shapes}"
+
+    def _depart(self, how: str) -> NoReturn:
+        raise InputError(
+            f"the step departed from its plan after {self._next_action} of {len(self._actions)} "
+            f"operators: {how}. Its control flow or its shapes depend on data or on state. The "
+            "operators so far have had their effects, and the next call will be planned afresh"
+        )
+
+
+def _shapes(tensors: list[torch.Tensor]) -> str:
+    return ", ".join(str(list(tensor.shape)) for tensor in tensors)

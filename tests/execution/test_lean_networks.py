@@ -1,0 +1,146 @@
+"""optnet's standard: outputs unchanged, gradients within 1e-6, memory no larger, and undoable."""
+
+import copy
+from functools import partial
+
+import pytest
+import torch
+from torch.utils._pytree import tree_leaves
+
+import planner
+from tests.support.awkward_networks import AWKWARD
+from tests.support.torch_memory import peak
+from traces import networks
+
+
+def images(batch, side):
+    return lambda: torch.randn(batch, 3, side, side, requires_grad=True)
+
+
+def tokens():
+    return torch.randint(200, (4, 64))
+
+
+class Pretrained(torch.nn.Module):
+    """Code that we did not write, with random weights."""
+
+    def __init__(self, family):
+        super().__init__()
+        transformers = pytest.importorskip("transformers")
+        sizes = {"vocab_size": 200, "num_hidden_layers": 4, "num_attention_heads": 4}
+        if family == "gpt2":
+            config = transformers.GPT2Config(n_embd=64, bos_token_id=0, eos_token_id=0, **sizes)
+            self.model = transformers.GPT2LMHeadModel(config)
+        else:
+            config = transformers.BertConfig(hidden_size=64, intermediate_size=256, **sizes)
+            self.model = transformers.BertForMaskedLM(config)
+
+    def forward(self, ids):
+        result = self.model(ids, attention_mask=torch.ones_like(ids), labels=ids)
+        return result.loss, result.logits
+
+
+def case(name, build, batch, *, budget="100%", device="cpu", slow=False):
+    marks = [pytest.mark.slow] * slow + [pytest.mark.gpu] * (device == "cuda")
+    return pytest.param(build, batch, budget, device, id=f"{name}-{device}", marks=marks)
+
+
+def resnets():
+    for depth in (20, 32, 56, 110):
+        for name, preactivation in [("resnet", False), ("preresnet", True)]:
+            build = partial(networks.resnet, depth, preactivation=preactivation)
+            yield case(f"{name}{depth}", build, images(8, 32), budget="70%", slow=depth > 20)
+
+
+CASES = [
+    case("alexnet", networks.alexnet, images(4, 224), slow=True),
+    case("vgg-a", networks.vgg_a, images(2, 224), slow=True),
+    case("googlenet", networks.googlenet, images(4, 224), budget="80%", slow=True),
+    case("narrow-alexnet", partial(networks.alexnet, 10, 32), images(2, 224)),
+    case("narrow-vgg-a", partial(networks.vgg_a, 10, 32, 32), images(2, 32)),
+    *resnets(),
+    case("unet", partial(networks.UNet, width=4, levels=3), images(4, 32), budget="80%"),
+    case("lstm", partial(networks.UnrolledLSTM, 200, 32), lambda: tokens()[:, :12]),
+    case("gpt2", partial(Pretrained, "gpt2"), tokens, budget="60%"),
+    case("bert", partial(Pretrained, "bert"), tokens, budget="60%"),
+    *(case(kind.__name__, kind, images(4, 16)) for kind in AWKWARD),
+    case("resnet20", partial(networks.resnet, 20), images(64, 32), budget="60%", device="cuda"),
+    case("gpt2", partial(Pretrained, "gpt2"), tokens, budget="80%", device="cuda"),
+    case("bert", partial(Pretrained, "bert"), tokens, budget="80%", device="cuda"),
+    *(case(kind.__name__, kind, images(4, 16), device="cuda") for kind in AWKWARD[-3:]),
+]
+every_network = pytest.mark.parametrize(("build", "batch", "budget", "device"), CASES)
+
+
+@pytest.fixture(autouse=True)
+def repeatable_kernels():
+    with torch.backends.cudnn.flags(enabled=True, deterministic=True):
+        yield
+
+
+def trainer(network):
+    def train(x):
+        network.zero_grad()
+        x.grad = None
+        outputs = tree_leaves(network(x))
+        sum(output.square().mean() for output in outputs).backward()
+        return [output.detach() for output in outputs]
+
+    return train
+
+
+def assert_trains_alike(step, network, reference, x):
+    results = []
+    for run, model in [(step, network), (trainer(reference), reference)]:
+        torch.manual_seed(1)
+        outputs = run(x)
+        results.append((outputs, list(model.buffers()), [t.grad for t in (x, *model.parameters())]))
+    torch.testing.assert_close(results[0][:2], results[1][:2], rtol=0, atol=0)
+    torch.testing.assert_close(results[0][2], results[1][2], rtol=0, atol=1e-6)
+
+
+def assert_no_larger(lean, plain, device):
+    assert lean.func.memory.after_bytes <= lean.func.memory.before_bytes
+    # The profiler counts the bytes asked for, and the arena has them rounded up.
+    if device == "cpu":
+        assert lean.func.memory.arena_bytes + peak(lean) <= peak(plain) * 1.001 + 1024
+
+
+@every_network
+def test_inference(build, batch, budget, device):
+    torch.manual_seed(0)
+    network, x = build().eval().to(device), batch().detach().to(device)
+    plain = torch.no_grad()(network)
+    lean = planner.optimize(network, x, mode="inference")
+    for inputs in (x, batch().detach().to(device)):
+        torch.testing.assert_close(lean(inputs), plain(inputs), rtol=0, atol=0)
+    assert_no_larger(partial(lean, x), partial(plain, x), device)
+
+
+@every_network
+def test_training_and_removal(build, batch, budget, device):
+    torch.manual_seed(0)
+    network, x = build().to(device), batch()
+    x = x.detach().to(device).requires_grad_(x.requires_grad)
+    reference = copy.deepcopy(network)
+    # Twice the plain peak has room for every buffer in the arena.
+    for options in [{}, {"strategy": "pack", "budget": "200%"}, {"budget": budget}]:
+        if options.get("budget") == "100%":
+            continue
+        network.zero_grad()
+        x.grad = None
+        lean = planner.optimize(trainer(network), x, mode="training", **options)
+        assert (lean.memory.recomputed_ops > 0) == (options == {"budget": budget})
+        assert_trains_alike(lean, network, reference, x)
+        if not options:
+            for model in (network, reference):
+                model.zero_grad()
+            x.grad = None
+            assert_no_larger(
+                partial(lean, x),
+                partial(trainer(reference), x.detach().requires_grad_(x.requires_grad)),
+                device,
+            )
+            reference.load_state_dict(network.state_dict())
+        lean.remove()
+    assert_trains_alike(trainer(network), network, reference, x)
