@@ -1,5 +1,7 @@
 """Functions from one trace to another."""
 
+from planner.passes.backward import derive_backward
+from planner.passes.batch_size import BatchModel
 from planner.passes.inference import drop_parameter_gradients, forward_only
 from planner.passes.overwriting import in_place
 from planner.passes.registry import PASSES, apply_passes
@@ -7,7 +9,9 @@ from planner.passes.scratch import share_scratch
 
 __all__ = [
     "PASSES",
+    "BatchModel",
     "apply_passes",
+    "derive_backward",
     "drop_parameter_gradients",
     "forward_only",
     "in_place",

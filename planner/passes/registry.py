@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from planner.core.errors import InputError, quote, suggest
 from planner.core.trace import Trace
+from planner.passes.backward import derive_backward
 from planner.passes.inference import drop_parameter_gradients, forward_only
 from planner.passes.overwriting import in_place
 from planner.passes.scratch import share_scratch
@@ -14,6 +15,7 @@ PASSES: dict[str, Callable[[Trace], Trace]] = {
     "share-scratch": share_scratch,
     "drop-parameter-gradients": drop_parameter_gradients,
     "forward-only": forward_only,
+    "backward": derive_backward,
 }
 
 
