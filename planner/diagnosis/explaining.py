@@ -136,10 +136,10 @@ def _at_peak(live: int, reserved: int) -> str:
     if not reserved:
         return "The trace holds no memory."
     spare = 1 - live / reserved
+    cause = "Fragmentation and caching" if spare >= _FRAGMENTED_FROM else "Live data"
     return (
-        f"{'Fragmentation and caching' if spare >= _FRAGMENTED_FROM else 'Live data'}: the allocator "
-        f"reserves up to {format_bytes(reserved)} for at most {format_bytes(live)} of live data, "
-        f"so {spare:.1%} is overhead."
+        f"{cause}: the allocator reserves up to {format_bytes(reserved)} for at most "
+        f"{format_bytes(live)} of live data, so {spare:.1%} is overhead."
     )
 
 

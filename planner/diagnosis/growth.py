@@ -32,7 +32,10 @@ def iteration_starts(timeline: Timeline) -> Column | None:
         lengths = np.diff(uses)
         typical = np.sort(lengths)[len(lengths) // 2]
         if typical / _MAX_UNEVENNESS <= lengths.min() <= lengths.max() <= typical * _MAX_UNEVENNESS:
-            return start[births[uses]]
+            within = (last >= uses[1]) & (first <= uses[-1]) & (count > 0)
+            outside = (count > 0) & ((last < uses[0]) | (first > uses[-1]))
+            sites = np.flatnonzero(within) - 1, np.flatnonzero(outside) - 1
+            return None if timeline.sources.is_inner_loop(*sites) else start[births[uses]]
     return None
 
 

@@ -20,6 +20,7 @@ _BACKWARD_NODE = re.compile(r"\b(\w+Backward\d*|AccumulateGrad)(::apply|_apply_f
 # How well a frame tells the user where a block came from.
 _USELESS, _AUTOGRAD, _IN_TORCH, _IN_LIBRARY, _OWN = range(5)
 
+_MAX_SITES = 1000
 _NO_FRAME, _EARLIER = -1, -2
 _UNKNOWN = {_NO_FRAME: "(no Python frame)", _EARLIER: "(made before the recording)"}
 
@@ -33,6 +34,7 @@ class Sources(Protocol):
     def name(self, source: int) -> str: ...
     def kind(self, source: int) -> str | None: ...
     def inside(self, site: int) -> str | None: ...
+    def is_inner_loop(self, repeated: Column, others: Column) -> bool: ...
 
 
 def _path(frame: Frame) -> str:
@@ -90,6 +92,29 @@ class SourceLines:
             return None
         return _describe(self._history.frames[inner[self._merit[inner].argmax()]])
 
+    def is_inner_loop(self, repeated: Column, others: Column) -> bool:
+        """Whether these sites repeat over layers or parameters, within one call into PyTorch."""
+        if not (self._merit >= _IN_TORCH).any():
+            return False
+        calls = {self._outermost_call(site) for site in repeated[:_MAX_SITES].tolist()}
+        if len(calls) != 1:
+            return False
+        [call] = calls
+        if not call:  # the backward pass has a thread of its own
+            return True
+        if self._merit[call[-1]] != _IN_TORCH:
+            return False
+        if "/optim/" in _path(self._history.frames[call[-1]]):
+            return True
+        return any(self._outermost_call(site) == call for site in others[:_MAX_SITES].tolist())
+
+    def _outermost_call(self, site: int) -> tuple[int, ...]:
+        """The Python frames from the outermost to the first that is PyTorch's."""
+        frames = self._history.stacks[site][::-1] if site != NONE else column([])
+        frames = frames[self._merit[frames] >= _IN_TORCH]
+        in_torch = np.append(self._merit[frames] == _IN_TORCH, True)
+        return tuple(frames[: in_torch.argmax() + 1].tolist())
+
 
 class Operators:
     """For a trace without stacks: each pair of an operator's name and a kind is a source."""
@@ -112,3 +137,6 @@ class Operators:
 
     def inside(self, site: int) -> None:
         return None
+
+    def is_inner_loop(self, repeated: Column, others: Column) -> bool:
+        return False

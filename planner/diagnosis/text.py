@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 
 from planner.core.text import printable
 from planner.core.units import format_bytes
-from planner.diagnosis.results import Explanation, FailedRequest, Growth, Remedy, Trial, Tuning
+from planner.diagnosis.results import Explanation, FailedRequest, Remedy, Trial, Tuning
 
 WIDTH = 80
 _NOISE = 0.01  # of the peak: growth below this is not shown
@@ -72,7 +72,7 @@ def explanation_text(shown: Explanation) -> str:
         _failure(shown.failed_request, shown.capacity_bytes),
         _holders(shown),
         _pinned(shown),
-        _growth(shown.growth, shown.peak_reserved_bytes),
+        _growth(shown),
         _verdict(shown),
         _notes(shown.notes),
     )
@@ -137,8 +137,11 @@ def _pinned(shown: Explanation) -> Iterator[str]:
         yield _fitted(lead, pinned.source)
 
 
-def _growth(growth: Growth | None, peak: int) -> Iterator[str]:
+def _growth(shown: Explanation) -> Iterator[str]:
+    growth, peak = shown.growth, shown.peak_reserved_bytes
     if growth is None:
+        if shown.remedies and not shown.modelled:
+            yield "Growth is unknown: the recording does not hold three like iterations."
         return
     rates = {
         "live between iterations": growth.held_bytes_per_iteration,

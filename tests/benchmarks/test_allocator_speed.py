@@ -1,0 +1,90 @@
+import pickle
+import subprocess
+import sys
+import time
+
+import pytest
+
+import planner
+from planner.allocators.settings import Settings
+from planner.allocators.workload import Detail, Limits, workload_of
+from planner.core.units import format_bytes
+from planner.diagnosis.tuning import tune
+from tests.support import corpus, plain_allocators
+from tests.support.snapshots import as_modelled, frames, training_run
+
+MODELS = {
+    "torch": (Settings(), plain_allocators.torch_rule),
+    "torch:expandable_segments:True": (Settings(expandable_segments=True), None),
+    "cupy": (None, plain_allocators.cupy_rule),
+}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_model_against_plain_python(gates, name):
+    """The plain statement has no expandable segments, so there it runs the default rules."""
+    settings, rule = MODELS[name]
+    trace = training_run(gates.size(100_000, 600))
+    workload = workload_of(trace)
+
+    def replay():
+        if settings is None:
+            return workload.run_cupy(Limits(), Detail.totals)
+        return workload.run_torch(settings, "address", Limits(), Detail.totals)
+
+    outcome, ours = gates.ours(replay)
+    plain_rule = rule or plain_allocators.torch_rule
+    peak, plain = gates.other(lambda: plain_allocators.peak_reserved(trace, plain_rule, True))
+    assert rule is None or outcome.peak_reserved == peak
+    gates.show(f"{name}: {len(workload.order) / ours / 1e6:.1f} million events a second")
+    gates.at_least(f"{name}, times faster than plain Python", plain / ours, 30)
+
+
+def write_snapshot(path, allocations):
+    """Entries share their lists of frames, which is the layout that unpickles fastest."""
+    library = frames(*((f"/env/site-packages/torch/m{n}.py", n + 1, "f") for n in range(30)))
+    stacks = [library[n % 20 :][:10] + frames(("model.py", n + 1, "f")) for n in range(500)]
+    contents = as_modelled(training_run(allocations), stack_of=lambda row: stacks[row % 500])
+    with path.open("wb") as stream:
+        pickle.dump(contents, stream)
+
+
+# A process's peak memory starts at its parent's, so a small one stands between.
+MEASURE = """import resource, subprocess, sys
+subprocess.run([sys.executable, *sys.argv[1:]], stdout=subprocess.DEVNULL, check=True)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"""
+
+
+def python(*arguments):
+    """Runs a process and returns its peak memory, which Linux counts in KiB."""
+    command = [sys.executable, "-c", MEASURE, *map(str, arguments)]
+    return 1024 * int(subprocess.check_output(command, cwd=corpus.ROOT))
+
+
+def test_explain_against_unpickling(gates, tmp_path):
+    path, allocations = tmp_path / "large.pickle", gates.size(1_000_000, 1000)
+    write_snapshot(path, allocations)
+    unpickle = "import os, pickle, sys; pickle.load(open(sys.argv[1], 'rb')); os._exit(0)"
+    memory, seconds = gates.ours(lambda: python("-m", "planner", "explain", path), rounds=2)
+    plain_memory, plain_seconds = gates.other(lambda: python("-c", unpickle, path), rounds=2)
+    gates.show(
+        f"{3 * allocations:,} events: explain {seconds:.1f} s, {format_bytes(memory)}; "
+        f"pickle.load {plain_seconds:.1f} s, {format_bytes(plain_memory)}"
+    )
+    gates.at_most("explain / unpickling, time", seconds / plain_seconds, 1.5)
+    gates.at_most("explain / unpickling, memory", memory / plain_memory, 1.3)
+
+
+def test_what_tuning_saves_on_public_snapshots(gates):
+    traces = [planner.load(corpus.path(name)) for name in corpus.EXPECTED if "snapshots/" in name]
+    if not traces:
+        pytest.skip("the corpus is missing")
+    for trace in traces[: gates.size(len(traces), 1)]:
+        began = time.perf_counter()
+        tuning = tune(trace)
+        assert tuning.best.peak_reserved_bytes >= trace.live_bytes
+        gates.show(
+            f"tune {trace.name}: saves {tuning.saving_bytes / tuning.current.peak_reserved_bytes:.1%}"
+            f" with {tuning.best.settings} in {time.perf_counter() - began:.1f} s"
+        )
+    gates.ours(lambda: tune(traces[-1]), rounds=1)
