@@ -2,11 +2,13 @@
 
 #include <numeric>
 
+#include "core/large.hpp"
+
 namespace planner {
 
 Blocks join_in_place(const Graph& graph, const Copies& copies, i64 unit) {
   const i64 count = std::ssize(copies.buffer);
-  std::vector<i64> successor(count, kNone);
+  std::vector<i64> successor = large_vector(count, kNone);
   std::vector<bool> continues(count);
   for (i64 copy = 0; copy < count; ++copy) {
     const i64 old = copies.written_over[copy];
@@ -18,10 +20,10 @@ Blocks join_in_place(const Graph& graph, const Copies& copies, i64 unit) {
   }
 
   Blocks blocks;
-  blocks.block_of_copy.resize(count);
+  blocks.block_of_copy = large_vector(count);
   for (auto* column :
        {&blocks.start, &blocks.end, &blocks.size, &blocks.offset, &blocks.alignment}) {
-    column->reserve(count);
+    reserve_large(*column, count);
   }
   for (i64 first = 0; first < count; ++first) {
     if (continues[first]) continue;

@@ -4,6 +4,7 @@
 #include <stdexcept>
 
 #include "core/interrupt.hpp"
+#include "core/large.hpp"
 #include "core/sorting.hpp"
 
 namespace planner {
@@ -12,7 +13,7 @@ namespace {
 class CopyFinder {
  public:
   CopyFinder(const Graph& graph, Column schedule)
-      : graph_(graph), schedule_(schedule), first_copy_(graph.buffers() + 1) {
+      : graph_(graph), schedule_(schedule), first_copy_(large_vector(graph.buffers() + 1)) {
     std::vector<i64> runs(graph.ops());
     for (i64 step = 0; step < schedule.size(); ++step) {
       if (schedule[step] < 0 || schedule[step] >= graph.ops()) {
@@ -22,12 +23,14 @@ class CopyFinder {
     }
     for (i64 b = 0; b < graph.buffers(); ++b) {
       const i64 count = !graph.is_placed(b) ? 0 : graph.is_source(b) ? 1 : runs[graph.producer[b]];
-      copies_.buffer.insert(copies_.buffer.end(), count, b);
       first_copy_[b + 1] = first_copy_[b] + count;
     }
-    copies_.start.assign(copies_.buffer.size(), kForever);
-    copies_.end.assign(copies_.buffer.size(), kUnset);
-    copies_.written_over.assign(copies_.buffer.size(), kNone);
+    const i64 count = first_copy_.back();
+    copies_ = {large_vector(count), large_vector(count, kForever), large_vector(count, kUnset),
+               large_vector(count, kNone)};
+    for (i64 b = 0; b < graph.buffers(); ++b) {
+      for (i64 copy = first_copy_[b]; copy < first_copy_[b + 1]; ++copy) copies_.buffer[copy] = b;
+    }
   }
 
   Copies from_spans() {
@@ -111,7 +114,10 @@ class CopyFinder {
     for (i64 copy = 0; copy < std::ssize(copies_.buffer); ++copy) {
       i64& old = copies_.written_over[copy];
       if (old == kNone) continue;
-      if (spoken_for[old] || copies_.end[old] != copies_.start[copy] + 1) {
+      const bool ends_here = copies_.end[old] == copies_.start[copy] + 1;
+      if (spoken_for[old] || !ends_here) {
+        // Two empty buffers may get one offset by chance, which must not read as an overwrite.
+        if (ends_here && graph_.size[copies_.buffer[old]] == 0) ++copies_.end[old];
         old = kNone;
       } else {
         spoken_for[old] = true;

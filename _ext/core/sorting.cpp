@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "core/interrupt.hpp"
+#include "core/large.hpp"
 
 namespace planner {
 namespace {
@@ -15,11 +16,20 @@ constexpr int kDigitBits = 11;
 constexpr u64 kDigitMask = (1 << kDigitBits) - 1;
 constexpr std::size_t kFewRows = 128;
 
-struct Entry {
-  u64 key;
-  i64 row;
-};
+// Sorts by bits [low, high) of each entry.
+void radix_sort(std::vector<i64>& entries, int low, int high) {
+  std::vector<i64> spare = large_vector(entries.size());
+  for (int shift = low; shift < high; shift += kDigitBits) {
+    poll_interrupt();
+    std::array<std::size_t, kDigitMask + 1> next{};
+    for (u64 entry : entries) ++next[entry >> shift & kDigitMask];
+    std::exclusive_scan(next.begin(), next.end(), next.begin(), std::size_t{0});
+    for (u64 entry : entries) spare[next[entry >> shift & kDigitMask]++] = entry;
+    std::swap(entries, spare);
+  }
+}
 
+// Each row carries as much of its key as fits above its own bits; a wider key takes more rounds.
 void stable_sort_rows(std::vector<i64>& rows, Column key) {
   const auto key_of = [key](i64 row) { return key[row]; };
   if (std::ranges::is_sorted(rows, {}, key_of)) return;
@@ -28,29 +38,24 @@ void stable_sort_rows(std::vector<i64>& rows, Column key) {
     return;
   }
 
-  const u64 lowest = key[std::ranges::min(rows, {}, key_of)];
-  std::vector<Entry> entries(rows.size()), spare(rows.size());
+  i64 lowest = kForever;
+  for (i64 row = 0; row < key.size(); ++row) lowest = std::min(lowest, key[row]);
+  const auto distance = [&](i64 row) { return u64(key[row]) - u64(lowest); };
   u64 used_bits = 0;
-  for (std::size_t i = 0; i < rows.size(); ++i) {
-    entries[i] = {static_cast<u64>(key[rows[i]]) - lowest, rows[i]};
-    used_bits |= entries[i].key;
+  for (i64 row = 0; row < key.size(); ++row) used_bits |= distance(row);
+
+  const int row_bits = std::bit_width(rows.size()), width = std::bit_width(used_bits);
+  for (int done = std::countr_zero(used_bits); done < width; done += 64 - row_bits) {
+    for (i64& row : rows) row |= distance(row) >> done << row_bits;
+    radix_sort(rows, row_bits, std::min(row_bits + width - done, 64));
+    for (i64& row : rows) row &= (i64{1} << row_bits) - 1;
   }
-  const int width = std::bit_width(used_bits);
-  for (int shift = std::countr_zero(used_bits); shift < width; shift += kDigitBits) {
-    poll_interrupt();
-    std::array<std::size_t, kDigitMask + 1> next{};
-    for (const Entry& entry : entries) ++next[entry.key >> shift & kDigitMask];
-    std::exclusive_scan(next.begin(), next.end(), next.begin(), std::size_t{0});
-    for (const Entry& entry : entries) spare[next[entry.key >> shift & kDigitMask]++] = entry;
-    std::swap(entries, spare);
-  }
-  std::ranges::transform(entries, rows.begin(), &Entry::row);
 }
 
 }  // namespace
 
 std::vector<i64> order_by(Column key) {
-  std::vector<i64> rows(key.size());
+  std::vector<i64> rows = large_vector(key.size());
   std::iota(rows.begin(), rows.end(), 0);
   stable_sort_rows(rows, key);
   return rows;

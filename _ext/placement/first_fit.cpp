@@ -1,4 +1,5 @@
 #include "core/interrupt.hpp"
+#include "core/large.hpp"
 #include "core/sorting.hpp"
 #include "placement/classic.hpp"
 #include "placement/search_tree.hpp"
@@ -44,7 +45,7 @@ class FreeList {
 }  // namespace
 
 std::vector<i64> place_first_fit(const Problem& problem) {
-  std::vector<i64> offsets(problem.blocks());
+  std::vector<i64> offsets = large_vector(problem.blocks());
   FreeList free_list;
   const std::vector<i64> deaths = order_by(problem.end);
   auto death = deaths.begin();

@@ -2,6 +2,7 @@
 #include <utility>
 
 #include "core/interrupt.hpp"
+#include "core/large.hpp"
 #include "core/sorting.hpp"
 #include "placement/classic.hpp"
 #include "placement/search_tree.hpp"
@@ -48,7 +49,7 @@ std::vector<i64> place_sharing(const Problem& problem) {
 
   std::vector<i64> base(group_size.size());
   std::exclusive_scan(group_size.begin(), group_size.end(), base.begin(), i64{0});
-  std::vector<i64> offsets(problem.blocks());
+  std::vector<i64> offsets = large_vector(problem.blocks());
   for (i64 block = 0; block < problem.blocks(); ++block) offsets[block] = base[group_of[block]];
   return offsets;
 }

@@ -2,8 +2,10 @@
 
 #include <algorithm>
 #include <cstring>
+#include <utility>
 
 #include "core/interrupt.hpp"
+#include "core/large.hpp"
 #include "core/sorting.hpp"
 
 namespace planner {
@@ -32,7 +34,7 @@ void check_inside_arena(const Graph& graph, const PlanView& plan) {
 
 void compact_addresses(Commands& commands) {
   std::vector<i64> edges;
-  edges.reserve(2 * commands.size());
+  reserve_large(edges, 2 * commands.size());
   for (const Command& command : commands) {
     edges.push_back(command.address);
     edges.push_back(command.address + command.size);
@@ -40,13 +42,11 @@ void compact_addresses(Commands& commands) {
   i64 previous = kNone, address = -8;
   for (i64 edge : order_by(edges)) {
     if (edges[edge] != previous) address += 8;
-    previous = edges[edge];
-    Command& command = commands[edge / 2];
-    if (edge % 2 == 0) {
-      command.address = address;
-    } else {
-      command.size = address - command.address;
-    }
+    previous = std::exchange(edges[edge], address);
+  }
+  for (std::size_t i = 0; i < commands.size(); ++i) {
+    commands[i].address = edges[2 * i];
+    commands[i].size = edges[2 * i + 1] - edges[2 * i];
   }
 }
 
@@ -72,7 +72,7 @@ Loss feed(const Graph& graph, const PlanView& plan, bool compact, const CommandS
 void run_on_host(const Commands& commands) {
   Word top = 0, done = 0;
   for (const Command& command : commands) top = std::max(top, command.address + command.size);
-  std::vector<Word> words(top / 8 + 1);
+  std::vector<Word> words = large_vector<Word>(top / 8 + 1);
   auto* arena = reinterpret_cast<unsigned char*>(words.data());
   for (const Command command : commands) {
     for (Word begin = 0; begin < replay::word_count(command); begin += kWordsBetweenPolls) {

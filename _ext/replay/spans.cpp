@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "core/interrupt.hpp"
+#include "core/large.hpp"
 #include "core/sorting.hpp"
 #include "replay/program.hpp"
 
@@ -14,7 +15,7 @@ struct Spans {
 };
 
 Spans spans_of_values(const Graph& graph, const PlanView& plan) {
-  std::vector<i64> row_of(graph.buffers(), kNone);
+  std::vector<i64> row_of = large_vector(graph.buffers(), kNone);
   for (i64 row = 0; row < plan.buffer.size(); ++row) {
     if (row_of[plan.buffer[row]] != kNone) throw Loss{"placed-twice", plan.buffer[row]};
     row_of[plan.buffer[row]] = row;
@@ -23,7 +24,7 @@ Spans spans_of_values(const Graph& graph, const PlanView& plan) {
   for (i64 b = 0; b < graph.buffers(); ++b) {
     if (!graph.external[b]) finish = std::max(finish, graph.end[b]);
   }
-  Spans spans{std::vector(plan.buffer.size(), kForever), std::vector(plan.buffer.size(), kUnset)};
+  Spans spans{large_vector(plan.buffer.size(), kForever), large_vector(plan.buffer.size(), kUnset)};
   for (i64 b = 0; b < graph.buffers(); ++b) {
     const i64 storage = graph.storage[b], row = row_of[storage];
     if (graph.external[storage]) continue;
@@ -47,6 +48,7 @@ void program_spans(const Graph& graph, const PlanView& plan, bool in_parts,
                    const CommandSink& sink) {
   const Spans spans = spans_of_values(graph, plan);
   Commands commands;
+  reserve_large(commands, 2 * plan.buffer.size());
   const auto emit = [&](bool fills, i64 row, i64 time) {
     const i64 b = plan.buffer[row];
     if (graph.size[b] == 0) return;

@@ -4,6 +4,7 @@
 #include <bit>
 
 #include "core/interrupt.hpp"
+#include "core/large.hpp"
 #include "core/sorting.hpp"
 
 namespace planner {
@@ -59,7 +60,7 @@ class RankSet {
 
 i64 check_disjoint(const Graph& graph, const PlanView& plan, Column end) {
   const std::vector<i64> by_address = order_by(plan.offset);
-  std::vector<i64> rank(by_address.size());
+  std::vector<i64> rank = large_vector(by_address.size());
   for (i64 r = 0; r < std::ssize(by_address); ++r) rank[by_address[r]] = r;
   const auto size = [&](i64 row) { return graph.size[plan.buffer[row]]; };
   const auto top = [&](i64 row) { return plan.offset[row] + size(row); };

@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "core/interrupt.hpp"
+#include "core/large.hpp"
 #include "core/sorting.hpp"
 #include "verify/overlap.hpp"
 
@@ -54,8 +55,8 @@ class Verifier {
 
   void group_by_buffer() {
     rows_ = order_by(plan_.buffer, plan_.start);
-    first_row_.assign(graph_.buffers() + 1, 0);
-    end_.resize(rows_.size());
+    first_row_ = large_vector(graph_.buffers() + 1);
+    end_ = large_vector(rows_.size());
     for (i64 row = 0; row < std::ssize(rows_); ++row) {
       ++first_row_[plan_.buffer[row] + 1];
       end_[row] = plan_.end[row];

@@ -43,7 +43,8 @@ def _passes_limit(values: NDArray[Any]) -> Mask:
 def check_columns(buffers: Buffers, ops: Ops) -> None:
     """Each value is in its range."""
     b = buffers
-    if len(set(b.ids)) != len(b):
+    hashes = np.sort(np.fromiter(map(hash, b.ids), np.int64, len(b)))  # faster than a set
+    if (hashes[1:] == hashes[:-1]).any():
         first_use: dict[str, int] = {}
         for row, name in enumerate(b.ids):
             if first_use.setdefault(name, row) != row:

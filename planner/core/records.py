@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from itertools import chain
-from operator import attrgetter
 from typing import Any, TypeVar
 
 import msgspec
@@ -50,6 +49,7 @@ class OpRecord(Record):
     meta: Any = None
 
 
+_RECORDS_IN_CACHE = 512
 _REFERENCES = ("view_of", "overwrites")
 AnyRecord = TypeVar("AnyRecord", BufferRecord, OpRecord)
 
@@ -58,38 +58,47 @@ def _defaults(kind: type[Record]) -> dict[str, Any]:
     return {field.name: field.default for field in msgspec.structs.fields(kind)}
 
 
+def _given_fields(records: Sequence[Record]) -> dict[str, list[Any]]:
+    """The values of each field that some record sets."""
+    given: dict[str, list[Any]] = {}
+    defaults = _defaults(type(records[0])) if records else {}
+    for first in range(0, len(records), _RECORDS_IN_CACHE):
+        rows = map(msgspec.structs.astuple, records[first : first + _RECORDS_IN_CACHE])
+        for (name, default), values in zip(defaults.items(), zip(*rows, strict=True), strict=True):
+            if name not in given and values.count(default) != len(values):
+                given[name] = [default] * first
+            if name in given:
+                given[name] += values
+    return given
+
+
 class _Tabulator:
     """Turns the fields of one table's records into columns."""
 
-    def __init__(self, table: str, records: Sequence[Record], names: list[str]) -> None:
-        self.table, self.records, self.names = table, records, names
+    def __init__(self, table: str, records: Sequence[Record], name_field: str) -> None:
+        self.table, self.given = table, _given_fields(records)
+        self.names: list[str] = self.given.get(name_field, [""] * len(records))
 
     def fault(self, row: int, cause: str) -> RowError:
         return RowError(self.table, row, self.names[row], cause)
 
-    def field(self, name: str) -> list[Any]:
-        return list(map(attrgetter(name), self.records))
-
-    def given(self, fields: Sequence[str], kind: type[Record]) -> dict[str, list[Any]]:
-        """The fields that some record sets."""
-        defaults = _defaults(kind)
-        values = ((name, self.field(name)) for name in fields)
-        return {name: rows for name, rows in values if rows.count(defaults[name]) != len(rows)}
-
     def meta(self) -> dict[int, Any]:
-        values = self.given(["meta"], BufferRecord).get("meta", [])
+        values = self.given.get("meta", [])
         return {row: value for row, value in enumerate(values) if value is not None}
 
     def integers(self, name: str, values: list[Any], absent: int) -> Column:
-        if absent < 0 and absent in values:  # it would pass for the field being left out
-            raise self.fault(values.index(absent), f"{name} {absent} is negative")
-        if None in values:
-            values = [absent if value is None else value for value in values]
         try:
-            return column(values)
+            try:
+                numbers, left_out = column(values), 0
+            except TypeError:
+                numbers = column([absent if value is None else value for value in values])
+                left_out = values.count(None)
         except OverflowError:
-            row = next(row for row, value in enumerate(values) if not -(2**63) <= value < 2**63)
+            row = next(row for row, v in enumerate(values) if v and not -(2**63) <= v < 2**63)
             raise self.fault(row, f"{name} {quote(values[row])} overflows 64 bits") from None
+        if absent < 0 and (numbers == absent).sum() > left_out:  # it would pass for left out
+            raise self.fault(values.index(absent), f"{name} {absent} is negative")
+        return numbers
 
     def coded(self, name: str, values: list[Any], codes: dict[Any, int]) -> Column:
         try:
@@ -102,7 +111,7 @@ class _Tabulator:
             raise self.fault(values.index(word), cause) from None
 
     def lists(self, name: str, row_of: dict[Any, int]) -> Lists:
-        rows = self.field(name)
+        rows = self.given.get(name, [])
         try:
             values = list(map(row_of.__getitem__, chain.from_iterable(rows)))
         except KeyError as error:
@@ -114,9 +123,9 @@ class _Tabulator:
 
 def tabulate(buffers: Sequence[BufferRecord], ops: Sequence[OpRecord] = ()) -> tuple[Buffers, Ops]:
     """The tables of a trace: `Trace(*tabulate(buffers, ops))`."""
-    ids = [buffer.id for buffer in buffers]
-    table = _Tabulator("buffers", buffers, ids)
-    fields = table.given(list(BUFFER_DEFAULTS), BufferRecord)
+    table = _Tabulator("buffers", buffers, "id")
+    ids = table.names
+    fields = {name: values for name, values in table.given.items() if name in BUFFER_DEFAULTS}
     if "size" not in fields or None in fields["size"]:
         for row, buffer in enumerate(buffers):
             if buffer.size is None and buffer.view_of is None:
@@ -142,10 +151,11 @@ def _kind_codes(words: list[str]) -> dict[str, int]:
 
 
 def _tabulate_ops(ops: Sequence[OpRecord], row_of: dict[str | None, int]) -> Ops:
-    table = _Tabulator("ops", ops, [op.name for op in ops])
+    table = _Tabulator("ops", ops, "name")
     columns: dict[str, Column | Lists] = {name: table.lists(name, row_of) for name in OP_LISTS}
-    for name, values in table.given(list(OP_DEFAULTS), OpRecord).items():
-        columns[name] = table.integers(name, values, OP_DEFAULTS[name])
+    for name, default in OP_DEFAULTS.items():
+        if name in table.given:
+            columns[name] = table.integers(name, table.given[name], default)
     return Ops.of(table.names, table.meta(), **columns)
 
 

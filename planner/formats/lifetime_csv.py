@@ -3,10 +3,12 @@
 import csv
 import io
 import re
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from itertools import islice
+from typing import Any
 
 import numpy as np
 
@@ -59,8 +61,8 @@ class _Table:
         self.header = header
         self.notes: list[str] = []
         self.position = self._positions()
-        self._body = text.split("\n", header.line)[header.line :]
-        self.cells = self._split_plain() or self._split_carefully()
+        self._body = "".join(text.split("\n", header.line)[header.line :])
+        self.cells = self._parse_plain() or self._parse_carefully()
 
     def fault(self, row: int, cause: str) -> InputError:
         return InputError(f"line {self.lines[row]}: {cause}")
@@ -84,25 +86,28 @@ class _Table:
                 raise InputError(f"{place}: there is no {name!r} column (id, lower, upper, size)")
         return position
 
-    def _split_plain(self) -> list[list[str]] | None:
-        """Several times faster than the csv module, for a file with no quotes or ragged rows."""
-        body, delimiter = "".join(self._body).rstrip("\n"), self.header.delimiter
-        width, rows = len(self.header.cells), body.count("\n") + 1
-        if '"' in body or " " in body or delimiter * 2 in body:
+    def _parse_plain(self) -> list[Sequence[Any]] | None:
+        """Several times faster than the csv module, for a file as a program writes it."""
+        body, width = self._body.rstrip("\n"), len(self.header.cells)
+        if not body or '"' in body or " " in body:
             return None
-        cells = body.replace("\n", f"{delimiter}\n{delimiter}").split(delimiter)
-        if (
-            len(cells) != rows * (width + 1) - 1
-            or cells[width :: width + 1].count("\n") != rows - 1
-        ):
+        numeric = {self.position[name] for name in _REQUIRED}
+        row_type = [(str(i), np.int64 if i in numeric else object) for i in range(width)]
+        try:
+            with warnings.catch_warnings(action="error"):  # older NumPy truncates 4.096, warning
+                lines = body.split("\n")
+                rows = np.loadtxt(lines, row_type, None, self.header.delimiter, ndmin=1)
+        except (ValueError, Warning):
             return None
-        if cells[:width] in (self.header.cells, [""] * width) or "#" in body:
+        if len(rows) != len(lines):
             return None
-        self.lines: Sequence[int] = range(self.header.line + 1, self.header.line + 1 + rows)
-        return [cells[index :: width + 1] for index in range(width)]
+        self.lines: Sequence[int] = range(self.header.line + 1, self.header.line + 1 + len(rows))
+        return [
+            rows[str(i)].copy() if i in numeric else rows[str(i)].tolist() for i in range(width)
+        ]
 
-    def _split_carefully(self) -> list[list[str]]:
-        stream = io.StringIO("".join(self._body))
+    def _parse_carefully(self) -> list[Sequence[Any]]:
+        stream = io.StringIO(self._body)
         reader = csv.reader(stream, delimiter=self.header.delimiter, skipinitialspace=True)
         width, needed = len(self.header.cells), max(self.position[n] for n in _REQUIRED) + 1
         header = [cell.strip() for cell in self.header.cells]
@@ -131,6 +136,8 @@ class _Table:
 
     def integers(self, name: str) -> Column:
         cells = self.cells[self.position[name]]
+        if isinstance(cells, np.ndarray):
+            return cells
         try:
             values = column(np.fromiter(map(int, cells), np.int64, len(cells)))
             if name != "offset" or values.min() >= 0:
@@ -150,7 +157,7 @@ class _Table:
             raise self.fault(row, f"offset {value} is negative")
         return value
 
-    def ids(self) -> list[str]:
+    def ids(self) -> Sequence[str]:
         if "id" not in self.position:
             return list(map(str, range(len(self.lines))))
         ids = self.cells[self.position["id"]]

@@ -95,3 +95,17 @@ def test_an_empty_trace_needs_nothing():
 @given(generated.traces())
 def test_a_trace_survives_pickling(trace):
     assert planner.solve(pickle.loads(pickle.dumps(trace)), "first-fit").trace == trace.digest
+
+
+def test_an_empty_kept_buffer_is_not_taken_for_overwritten():
+    buffers = [{"id": "a", "size": 0, "keep": True}, {"id": "b", "size": 0, "overwrites": "a"}]
+    assert planner.solve(trace_of(buffers, [op("f", "", "a"), op("g", "a", "b")])).peak_bytes == 0
+
+
+def test_fields_that_only_late_rows_set_and_very_wide_times():
+    starts = [(-1) ** i * (i * 2**51 + i % 7) for i in range(1500)]
+    buffers = [{"id": str(at), "size": 1, "start": at, "end": at + 1} for at in starts]
+    buffers[-1] |= {"size": 9, "kind": "input"}
+    trace = trace_of(buffers)
+    assert trace.buffers.kind.tolist() == [0] * 1499 + [1]
+    assert planner.solve(trace, "first-fit").peak_bytes == trace.live_bytes == 9
