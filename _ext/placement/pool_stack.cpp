@@ -1,6 +1,10 @@
 #include "placement/pool_stack.hpp"
 
+#include <algorithm>
+#include <functional>
 #include <queue>
+#include <unordered_map>
+#include <utility>
 
 #include "core/interrupt.hpp"
 #include "core/sorting.hpp"
@@ -8,55 +12,65 @@
 namespace planner {
 namespace {
 
-struct Entry {
-  i64 offset, size, size_class;
-  bool ended = false;
+// The levels of the stack whose entries have one size.
+class Levels {
+ public:
+  void occupy(i64 level, i64 end) { live_.push({end, level}); }
+
+  // Removes and returns the highest level that has ended by `now`, or returns kNone.
+  i64 take_highest_ended(i64 now) {
+    for (; !live_.empty() && live_.top().first <= now; live_.pop()) ended_.push(live_.top().second);
+    if (ended_.empty()) return kNone;
+    const i64 level = ended_.top();
+    ended_.pop();
+    return level;
+  }
+
+ private:
+  using Ending = std::pair<i64, i64>;  // end, then level
+  std::priority_queue<Ending, std::vector<Ending>, std::greater<>> live_;
+  std::priority_queue<i64> ended_;
 };
 
-// Numbers the distinct sizes from 0; returns how many there are.
-i64 classify(Column size, std::vector<i64>& class_of) {
-  i64 classes = 0, previous = kNone;
-  for (i64 block : order_by(size)) {
-    classes += size[block] != previous;
-    previous = size[block];
-    class_of[block] = classes - 1;
+struct Entry {
+  i64 offset, top, end;
+  Levels* peers;
+};
+
+// Starts mostly come sorted and seldom tie, so this is much less work than sorting on both keys.
+std::vector<i64> by_start_then_end(const Problem& problem) {
+  std::vector<i64> order = order_by(problem.start);
+  const auto end_then_row = [&](i64 block) { return std::pair(problem.end[block], block); };
+  for (auto first = order.begin(), last = first; first != order.end(); first = last) {
+    while (last != order.end() && problem.start[*last] == problem.start[*first]) ++last;
+    if (last - first > 1) std::ranges::sort(first, last, {}, end_then_row);
   }
-  return classes;
+  return order;
 }
 
 }  // namespace
 
 std::vector<i64> place_pool_stack(const Problem& problem) {
-  const i64 count = problem.blocks();
-  std::vector<i64> class_of(count), level_of(count), offsets(count);
-  std::vector<std::priority_queue<i64>> ended_levels(classify(problem.size, class_of));
+  std::unordered_map<i64, Levels> levels_of_size;
   std::vector<Entry> stack;
-
-  const std::vector<i64> deaths = order_by(problem.end);
-  auto death = deaths.begin();
+  std::vector<i64> offsets(problem.blocks());
   i64 seen = 0;
-  for (i64 block : order_by(problem.start, problem.end)) {
+  for (i64 block : by_start_then_end(problem)) {
     poll_interrupt(seen++);
-    for (; problem.end[*death] <= problem.start[block]; ++death) {  // this block's own end stops it
-      Entry& entry = stack[level_of[*death]];
-      entry.ended = true;
-      ended_levels[entry.size_class].push(level_of[*death]);
+    const i64 now = problem.start[block], end = problem.end[block], size = problem.size[block];
+    for (; !stack.empty() && stack.back().end <= now; stack.pop_back()) {
+      stack.back().peers->take_highest_ended(now);  // the top entry is the highest of its size
     }
-    for (; !stack.empty() && stack.back().ended; stack.pop_back()) {
-      ended_levels[stack.back().size_class].pop();  // the top entry is the highest of its size
+    Levels& peers = levels_of_size[size];
+    i64 level = peers.take_highest_ended(now);
+    if (level == kNone) {
+      level = std::ssize(stack);
+      const i64 top = stack.empty() ? 0 : stack.back().top;
+      stack.push_back({top, top + size, end, &peers});
     }
-
-    auto& reusable = ended_levels[class_of[block]];
-    if (reusable.empty()) {
-      level_of[block] = std::ssize(stack);
-      const i64 top = stack.empty() ? 0 : stack.back().offset + stack.back().size;
-      stack.push_back({top, problem.size[block], class_of[block]});
-    } else {
-      level_of[block] = reusable.top();
-      reusable.pop();
-      stack[level_of[block]].ended = false;
-    }
-    offsets[block] = stack[level_of[block]].offset;
+    stack[level].end = end;
+    peers.occupy(level, end);
+    offsets[block] = stack[level].offset;
   }
   return offsets;
 }
