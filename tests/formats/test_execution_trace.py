@@ -1,5 +1,6 @@
 import json
 import os
+from dataclasses import replace
 from itertools import count
 
 import pytest
@@ -260,13 +261,14 @@ def test_the_corpus_resnet_can_be_recomputed():
     assert planner.replay(trace, plan, backend="host").ok
 
 
-def test_a_fresh_recording_agrees_with_the_tape(tmp_path):
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
+def test_a_fresh_recording_agrees_with_the_tape(tmp_path, device):
     torch = pytest.importorskip("torch")
     from traces.networks import resnet
 
-    network = torch.nn.Sequential(resnet(14), torch.nn.Dropout())
+    network = torch.nn.Sequential(resnet(14), torch.nn.Dropout()).to(device)
     optimizer = torch.optim.SGD(network.parameters(), 0.1, momentum=0.9)
-    images = torch.randn(16, 3, 32, 32)
+    images = torch.randn(16, 3, 32, 32, device=device)
 
     def step():
         network(images).square().mean().backward()
@@ -282,10 +284,13 @@ def test_a_fresh_recording_agrees_with_the_tape(tmp_path):
     profiler.export_chrome_trace(str(tmp_path / "kineto.json"))
 
     trace = planner.load(tmp_path / "et.json")
-    assert trace.source["costs"] == "measured"
-    assert trace.live_bytes == pytest.approx(tape.trace.lower_bound_bytes(1), rel=0.02)
+    assert (trace.device, trace.source["costs"]) == (device, "measured"), trace.notes
+    # The tape cannot see inside an operator, so it has no scratch memory.
+    results = trace.buffers.size * (trace.buffers.kind != KINDS.index("workspace"))
+    bare = replace(trace, buffers=replace(trace.buffers, size=results))
+    assert bare.live_bytes == pytest.approx(tape.trace.lower_bound_bytes(1), rel=0.02)
     _, ops = records(trace)
     assert [op.name for op in ops if not op.recomputable] == ["dropout"]
     assert {op.name for op in ops if op.repeat_skips_updates} == {"batch_norm"}
-    plan = planner.solve(trace, "dtr-online", "70%", budget_on="live")
-    assert planner.verify(trace, plan).recomputed_ops > 0
+    plan = planner.solve(bare, "dtr-online", "70%", budget_on="live")
+    assert planner.verify(bare, plan).recomputed_ops > 0

@@ -128,3 +128,18 @@ def test_a_fresh_recording(tmp_path):
     trace = planner.load(tmp_path / "profile.json.gz", "cpu")
     made = [row[1:] for row in rows(trace) if row[2] > 0]  # earlier profiles may leave a lump
     assert made == [(4000, 1, 3), (4000, 2, 5), (c.nbytes, 4, 5)]
+
+
+@pytest.mark.gpu
+def test_a_fresh_gpu_recording_has_pytorchs_own_peak(tmp_path):
+    torch = pytest.importorskip("torch")
+    network = torch.nn.Sequential(*(torch.nn.Linear(256, 256) for _ in range(4))).cuda()
+    inputs = torch.randn(4096, 256, device="cuda")
+    network(inputs).sum().backward()
+    torch.cuda.reset_peak_memory_stats()
+    with torch.profiler.profile(profile_memory=True) as profiler:
+        network.zero_grad()
+        network(inputs).square().sum().backward()
+    profiler.export_chrome_trace(str(tmp_path / "profile.json"))
+    trace = planner.load(tmp_path / "profile.json")
+    assert (trace.device, trace.live_bytes) == ("cuda:0", torch.cuda.max_memory_allocated())
