@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <cstring>
 #include <stdexcept>
 
 namespace planner {
@@ -48,10 +49,12 @@ constexpr auto kLayouts = [] {
   return layouts;
 }();
 
+// Reads 8 bytes, of which `count` matter. Data is always followed by padding.
 u64 little_endian(const char* bytes, std::size_t count) {
-  u64 number = 0;
-  while (count--) number = number << 8 | static_cast<unsigned char>(bytes[count]);
-  return number;
+  static_assert(std::endian::native == std::endian::little);
+  u64 number;
+  std::memcpy(&number, bytes, sizeof number);
+  return count == 8 ? number : number & ((u64{1} << 8 * count) - 1);
 }
 
 Value long_integer(std::string_view bytes) {
@@ -76,8 +79,8 @@ Pickle::Pickle(i64 memory_limit, std::span<const std::string_view> vocabulary)
   for (std::string_view word : vocabulary) intern(word);
 }
 
-void Pickle::fail(const std::string& cause) const {
-  throw std::invalid_argument("byte " + std::to_string(position_) + ": " + cause);
+void Pickle::fail(std::string_view cause) const {
+  throw std::invalid_argument("byte " + std::to_string(position_) + ": " + std::string(cause));
 }
 
 void Pickle::charge(i64 bytes) {
@@ -88,15 +91,17 @@ void Pickle::charge(i64 bytes) {
 }
 
 void Pickle::feed(std::string_view chunk) {
-  unread_.append(chunk);
-  std::string_view data = unread_;
+  if (stopped_) return;
+  unread_.append(chunk).append(sizeof(u64), '\0');
+  std::string_view data(unread_.data(), unread_.size() - sizeof(u64));
   while (!stopped_ && !data.empty()) {
     const std::size_t used = step(data);
     if (used == 0) break;
     data.remove_prefix(used);
     position_ += used;
   }
-  unread_.erase(0, stopped_ ? unread_.size() : unread_.size() - data.size());
+  unread_.resize(unread_.size() - sizeof(u64));
+  unread_.erase(0, unread_.size() - data.size());
 }
 
 Value Pickle::root() const {
@@ -112,6 +117,15 @@ Values Pickle::items(Value container) const {
 // Returns the bytes that one opcode took, or 0 if they are not all here yet.
 inline std::size_t Pickle::step(std::string_view data) {
   const unsigned char opcode = data[0];
+  // Most opcodes fetch a key or a frame. A constant length lets the processor run ahead of them.
+  if (opcode == BINGET && data.size() >= 2) {
+    fetch(little_endian(&data[1], 1));
+    return 2;
+  }
+  if (opcode == LONG_BINGET && data.size() >= 5) {
+    fetch(little_endian(&data[1], 4));
+    return 5;
+  }
   const Layout layout = kLayouts[opcode];
   const std::size_t header = 1 + layout.argument_bytes;
   if (data.size() < header) return 0;
@@ -127,9 +141,6 @@ inline std::size_t Pickle::step(std::string_view data) {
                                                    std::string_view body) {
   // clang-format off
   switch (opcode) {
-    case BINGET: case LONG_BINGET:
-      if (argument >= memo_.size()) fail("the pickle is damaged: it refers to nothing");
-      return push(memo_[argument]);
     case MEMOIZE: return remember(memo_.size());
     case BINPUT: case LONG_BINPUT: return remember(argument);
 
@@ -181,6 +192,11 @@ inline void Pickle::push(Value value) {
   stack_.push_back(value);
 }
 
+inline void Pickle::fetch(u64 slot) {
+  if (slot >= memo_.size()) fail("the pickle is damaged: it refers to nothing");
+  push(memo_[slot]);
+}
+
 inline Value& Pickle::top() { return stack_[last(1)]; }
 
 // Where the last `count` values of the stack begin.
@@ -201,7 +217,7 @@ std::size_t Pickle::pop_mark() {
 void Pickle::remember(u64 slot) {
   if (slot > memo_.size() + 1) fail("the pickle is damaged: a memo index is out of range");
   while (memo_.size() <= slot) {
-    charge(sizeof(Value));
+    charge(2 * sizeof(Value));
     memo_.emplace_back();
   }
   memo_[slot] = top();

@@ -63,10 +63,11 @@ class Pickle {
     std::uint32_t size = 0, capacity = 0;
   };
 
-  [[noreturn]] void fail(const std::string& cause) const;
+  [[noreturn, gnu::cold]] void fail(std::string_view cause) const;
   std::size_t step(std::string_view data);
   void execute(unsigned char opcode, u64 argument, std::string_view body);
   void push(Value value);
+  void fetch(u64 slot);
   Value& top();
   std::size_t pop_mark();
   std::size_t last(std::size_t count) const;
@@ -82,7 +83,7 @@ class Pickle {
   std::string unread_;  // the start of an opcode whose end is in the next chunk
   std::vector<Value> stack_;
   std::vector<std::size_t> marks_;
-  std::deque<Value> memo_;
+  std::vector<Value> memo_;
   std::deque<Container> containers_;
   std::vector<double> reals_;
   std::vector<std::string_view> texts_;

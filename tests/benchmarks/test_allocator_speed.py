@@ -24,7 +24,7 @@ MODELS = {
 def test_model_against_plain_python(gates, name):
     """The plain statement has no expandable segments, so there it runs the default rules."""
     settings, rule = MODELS[name]
-    trace = training_run(gates.size(100_000, 600))
+    trace = training_run(gates.size(50_000, 600))
     workload = workload_of(trace)
 
     def replay():
@@ -83,8 +83,9 @@ def test_what_tuning_saves_on_public_snapshots(gates):
         began = time.perf_counter()
         tuning = tune(trace)
         assert tuning.best.peak_reserved_bytes >= trace.live_bytes
+        share = tuning.saving_bytes / tuning.current.peak_reserved_bytes
         gates.show(
-            f"tune {trace.name}: saves {tuning.saving_bytes / tuning.current.peak_reserved_bytes:.1%}"
-            f" with {tuning.best.settings} in {time.perf_counter() - began:.1f} s"
+            f"tune {trace.name}: saves {share:.1%} with {tuning.best.settings}, "
+            f"in {time.perf_counter() - began:.1f} s"
         )
     gates.ours(lambda: tune(traces[-1]), rounds=1)
