@@ -2,6 +2,7 @@
 #pragma once
 
 #include <deque>
+#include <functional>
 #include <set>
 #include <tuple>
 #include <vector>
@@ -75,6 +76,9 @@ class Heap {
   void record(Action action, const Cache& cache, i64 address, i64 size);
   // Addresses that no recording supplies. Like a driver's on Linux, they go downwards.
   i64 invent_address(i64 size);
+
+  // Frees the blocks that the program has let go of, but other streams still use.
+  std::function<void()> wait_for_streams;
 
   i64 reserved = 0;
   i64 time = 0;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <utility>
 
 #include "allocators/heap.hpp"
 #include "core/interrupt.hpp"
@@ -11,6 +12,7 @@ namespace planner {
 struct Ask {
   i64 size, cache;
   i64 driver_address = 0, driver_size = 0;
+  bool retried = false;
 };
 
 // A Model has a `heap`, and
@@ -29,7 +31,13 @@ class Simulation {
         detail_(detail),
         outcome_(outcome),
         held_(std::move(held)) {
-    held_.resize(workload.requests.size.size());
+    const Requests& requests = workload.requests;
+    held_.resize(requests.size.size());
+    for (i64 request = 0; request < std::ssize(held_); ++request) {
+      if (requests.free_requested[request] < requests.end[request]) delayed_.push_back(request);
+    }
+    std::ranges::stable_sort(delayed_, {}, [&](i64 r) { return -requests.free_requested[r]; });
+    model.heap.wait_for_streams = [this] { finish_delayed_frees(); };
     if (detail == Detail::kEverything) {
       outcome.address.resize(held_.size());
       outcome.block_size.resize(held_.size());
@@ -46,12 +54,13 @@ class Simulation {
       model_.heap.time = time;
       Block*& block = held_[request];
       if (code < 0) {
-        model_.heap.list(block, Block::kFree);
+        free(request);
         continue;
       }
       if (!block) {
         block = serve({requests.size[request], requests.cache[request],
-                       requests.driver_address[request], requests.driver_size[request]});
+                       requests.driver_address[request], requests.driver_size[request],
+                       requests.retried[request] != 0});
       }
       if (detail_ == Detail::kEverything) {
         outcome_.address[request] = block->address;
@@ -64,6 +73,17 @@ class Simulation {
  private:
   bool stopped() const {
     return detail_ == Detail::kUntilFailure && outcome_.failure_time != kUnset;
+  }
+
+  void free(i64 request) {
+    if (held_[request]) model_.heap.list(std::exchange(held_[request], nullptr), Block::kFree);
+  }
+
+  void finish_delayed_frees() {
+    const Column& asked = workload_.requests.free_requested;
+    for (; !delayed_.empty() && asked[delayed_.back()] < model_.heap.time; delayed_.pop_back()) {
+      free(delayed_.back());
+    }
   }
 
   // A request that fails is served beyond the limits, so that the peak shows what the run needs.
@@ -105,6 +125,7 @@ class Simulation {
   Detail detail_;
   Outcome& outcome_;
   std::vector<Block*> held_;
+  std::vector<i64> delayed_;  // the latest to be freed comes first
   i64 next_command_ = 0;
 };
 

@@ -57,7 +57,7 @@ class TorchAllocator {
     const i64 size = round_request(ask.size, settings_);
     Cache& cache = cache_for(ask.cache, size <= kLargestSmall);
     heap.clock += !cache.small && cache.pool == 0;
-    Block* block = take_cached(cache, size);
+    Block* block = ask.retried ? nullptr : take_cached(cache, size);
     if (!block) block = obtain(cache, size, ask, limits);
     if (block && should_split(block, size)) heap.list(heap.split(block, size), Block::kFree);
     return block;
@@ -149,6 +149,7 @@ class TorchAllocator {
     if (release_oversize(cache, size)) {
       if (Block* block = ask_driver(cache, size, ask, limits)) return block;
     }
+    heap.wait_for_streams();
     release_cached(0);
     ++outcome_.retries;
     return ask_driver(cache, size, ask, limits);

@@ -18,6 +18,8 @@ struct Requests {
   // What the driver answered if this request reached it in the recording, or 0. The size is
   // kNone for a mapping.
   Column driver_address, driver_size;
+  Column free_requested;  // before `end`, if another stream went on using the block
+  Column retried;         // it has missed already, and the releases for its retry are commands
 };
 
 // Whatever else happens to the allocator. A command comes before the requests of its time.

@@ -9,7 +9,7 @@ cdef extern from "allocators/models.hpp" namespace "planner" nogil:
         Column stream, pool
 
     cdef cppclass Requests:
-        Column size, start, end, cache, driver_address, driver_size
+        Column size, start, end, cache, driver_address, driver_size, free_requested, retried
 
     cdef cppclass Commands:
         Column time, kind, cache, size, address
@@ -61,6 +61,8 @@ cdef Requests as_requests(given) except *:
     view.cache = as_column(given.cache)
     view.driver_address = as_column(given.driver_address)
     view.driver_size = as_column(given.driver_size)
+    view.free_requested = as_column(given.free_requested)
+    view.retried = as_column(given.retried)
     return view
 
 

@@ -9,7 +9,7 @@ from planner.allocators.occupancy import seed_of
 from planner.allocators.settings import Settings
 from planner.allocators.workload import Detail, Kind, Limits, Outcome, Seed, Ties, Workload
 from planner.core.columns import Column, column
-from planner.core.history import Action, History
+from planner.core.history import Action, Events, History
 from planner.core.tables import Buffers
 from planner.core.units import format_bytes
 
@@ -64,7 +64,9 @@ class Replayer:
         selective = bool(settings.max_split_size_mb or settings.garbage_collection_threshold)
         named = (releases.forced != 0) & (releases.action == Action.segment_free) & selective
         kinds = np.where(named, Kind.release_segment, Kind.empty_pool)
-        self._workload = workload.obeying(releases, kinds)
+        retried = column(np.isin(buffers.start, _retry_times(history.events)))
+        requests = workload.requests._replace(retried=retried)
+        self._workload = replace(workload.obeying(releases, kinds), requests=requests)
 
     def reproduce(self, ties: Ties | None) -> Reproduction:
         """A snapshot does not say which tie order its PyTorch had, so by default both are tried."""
@@ -116,6 +118,15 @@ class Replayer:
         rows = seed.segment_address.searchsorted(chosen, side="right") - 1
         inside = (rows >= 0) & (chosen < (seed.segment_address + seed.segment_size)[rows])
         return (int(rows[0]), int(rows[1])) if inside.all() else None
+
+
+def _retry_times(events: Events) -> Column:
+    """The times of the requests that forced a release, which do not search the cache again."""
+    ends_run = np.append(np.diff(events.time) != 1, True)[: len(events.time)]
+    ends_run |= events.action == Action.oom
+    forced_in_run = np.diff(np.cumsum(events.forced)[ends_run], prepend=0) > 0
+    last = events.where(ends_run)
+    return column(last.time[forced_in_run & (last.action != Action.oom)] + 1)
 
 
 def _closeness(result: Reproduction) -> tuple[int, int]:

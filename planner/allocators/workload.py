@@ -53,6 +53,8 @@ class Requests(NamedTuple):
     cache: Column
     driver_address: Column
     driver_size: Column
+    free_requested: Column
+    retried: Column
 
 
 class Kind(IntEnum):
@@ -164,13 +166,19 @@ def _from_history(trace: Trace, history: History) -> Workload:
     driver_address, driver_size = np.zeros((2, len(buffers)), np.int64)
     driver_address[asked] = answers.address
     driver_size[asked] = np.where(answers.action == Action.segment_map, NONE, answers.size)
+    end, free_requested = (
+        np.where(time == history.finish, UNLIMITED, time)
+        for time in (buffers.end, history.allocations.free_requested)
+    )
     requests = Requests(
         buffers.size,
         buffers.start,
-        np.where(buffers.end == history.finish, UNLIMITED, buffers.end),
+        end,
         caches.number(buffers.stream, buffers.pool),
         driver_address,
         driver_size,
+        free_requested,
+        retried=constant(0, len(buffers)),
     )
     return Workload(caches, requests, allocators.order(requests), np.arange(len(buffers)))
 
@@ -184,13 +192,16 @@ def _from_lifetimes(trace: Trace) -> Workload:
     beginning = int(blocks.start.min()) if len(blocks) else 0
     buffer = np.concatenate([external, lifetimes.buffer[first_copy]])
     owners = buffers.stream[buffer], buffers.pool[buffer]
-    caches = Caches(owners)
+    caches, zeros = Caches(owners), constant(0, len(buffer))
+    end = np.concatenate([constant(UNLIMITED, len(external)), blocks.end])
     requests = Requests(
         np.concatenate([buffers.size[external], blocks.size]),
         np.concatenate([constant(beginning, len(external)), blocks.start]),
-        np.concatenate([constant(UNLIMITED, len(external)), blocks.end]),
+        end,
         caches.number(*owners),
-        constant(0, len(buffer)),
-        constant(0, len(buffer)),
+        driver_address=zeros,
+        driver_size=zeros,
+        free_requested=end,
+        retried=zeros,
     )
     return Workload(caches, requests, allocators.order(requests), buffer)

@@ -106,7 +106,9 @@ class Search:
         Survival is not monotonic, since a tighter limit empties the cache at other moments. After
         bisecting, it tries up to `scan_runs` of the capacities below, each one that can differ.
         """
-        floor = int(self.model.load.max(initial=0))
+        requests = self.model.workload.requests
+        delayed = requests.size[requests.free_requested < requests.end].sum()  # a retry frees them
+        floor = max(int(self.model.load.max(initial=0) - delayed), 0)
         low, high = floor, max(self.outcomes[settings].peak_reserved, floor)
         while (answer := self._probe(settings, high)) > high:
             high = max(answer, high + high // 8)

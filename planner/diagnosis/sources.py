@@ -10,7 +10,10 @@ from planner.core.history import Frame, History
 from planner.core.tables import KINDS, Buffers
 from planner.core.trace import Trace
 
-_TORCH = re.compile(r"(^|/)(torch|torchinductor_[^/]*)/|^<(frozen|eval_with_key)")
+_TORCH = re.compile(
+    r"(^|-packages/)torch/|/torch/(_|nn/|optim/|autograd/|amp/|cuda/|distributed/|fx/|utils/)"
+    r"|/torchinductor_[^/]*/|^<(frozen|eval_with_key)"
+)
 _LIBRARY = re.compile(
     r"(^|/)((site|dist)-packages|lib(64)?/python\d[.\d]*t?)/|[Pp]ython[\d.]*/Lib/"
 )

@@ -109,6 +109,30 @@ def test_a_what_if_keeps_calls_to_empty_cache_but_not_forced_releases(
     assert result(trace, capacity="1GiB").peak_bytes == peak * MiB
 
 
+def test_a_retry_waits_for_other_streams(tmp_path):
+    entries = [
+        entry(action, 0, 30 * MiB) for action in ("segment_alloc", "alloc", "free_requested")
+    ]
+    entries += [entry(action, 30 * MiB, 40 * MiB) for action in ("segment_alloc", "alloc")]
+    entries += [entry("free_completed", 0, 30 * MiB), *freed(30 * MiB, 40 * MiB)]
+    trace = loaded(tmp_path, entries, [segment(0, 30 * MiB), segment(30 * MiB, 40 * MiB)])
+    limited = result(trace, capacity="50MiB")
+    assert (result(trace).peak_bytes, limited.peak_bytes) == (70 * MiB, 40 * MiB)
+    assert limited.status == "ok"
+
+
+def test_a_retry_does_not_search_the_cache_again(tmp_path):
+    here = frames(("train.py", 1, "step"))
+    entries = [entry("free_completed", 0, 12 * MiB)]
+    entries += [entry("segment_free", 50 * MiB, 2 * MiB, frames=here)]
+    entries += [
+        entry(action, 60 * MiB, 12 * MiB, frames=here) for action in ("segment_alloc", "alloc")
+    ]
+    segments = [segment(0, 20 * MiB, [(12 * MiB, 8 * MiB)])]
+    segments.append(segment(60 * MiB, 12 * MiB, [(60 * MiB, 12 * MiB)]))
+    assert result(loaded(tmp_path, entries, segments)).reproduced
+
+
 def test_a_recording_of_another_backend_is_declined(tmp_path):
     settings = {"PYTORCH_CUDA_ALLOC_CONF": "backend:cudaMallocAsync"}
     trace = loaded(tmp_path, [entry("alloc", 0, 8), *freed(0, 8)], allocator_settings=settings)

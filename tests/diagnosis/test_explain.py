@@ -62,7 +62,7 @@ def test_an_oom_from_fragmentation(tmp_path):
     assert shown.verdict.startswith("Fragmentation")
     by_settings, by_plan, by_recomputation = shown.remedies
     assert by_settings.fits
-    assert "max_split_size_mb" in by_settings.detail
+    assert by_settings.detail == "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True"
     assert (by_plan.peak_bytes, by_plan.saving_bytes, by_plan.fits) == (100 * MiB, 60 * MiB, True)
     assert by_recomputation.saving_bytes is None
 
@@ -111,8 +111,8 @@ def test_a_point_that_is_not_there(tmp_path, at, cause):
         ([TORCH, ("C:\\env\\Lib\\site-packages\\hf\\gpt.py", 3, "f")], "hf/gpt.py:3 (f)"),
         ([("/tmp/torchinductor_me/ab/c.py", 9, "call"), ("<stdin>", 2, "f")], "<stdin>:2 (f)"),
         (
-            [("/usr/lib/python3.12/copy.py", 9, "copy"), ("torch_job.py", 2, "f")],
-            "torch_job.py:2 (f)",
+            [("/usr/lib/python3.12/copy.py", 9, "copy"), ("/me/torch/job.py", 2, "f")],
+            "/me/torch/job.py:2 (f)",
         ),
         (
             [NATIVE, ("Functions.cpp", 0, "generated::MmBackward0::apply(")],
