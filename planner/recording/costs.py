@@ -5,13 +5,10 @@ from typing import Any
 
 import torch
 
+from planner.core.roofline import estimate_ns
 from planner.recording.call_log import Call
 from planner.recording.operators import Arguments, Keywords
 
-# A round-numbered data-centre GPU. Planners depend only on the ratios.
-_FLOPS_PER_NS = 100_000
-_BYTES_PER_NS = 2_000
-_LAUNCH_NS = 3_000
 _PENDING_EVENTS = 4096
 
 
@@ -27,7 +24,7 @@ def estimate(call: Call, args: Arguments, kwargs: Keywords, result: Any) -> int:
         query, key = args[backward : backward + 2]
         flops = (10 if backward else 4) * query.numel() * key.shape[-2]
     moved = sum(operand.span[1] for operand in (*call.inputs, *call.outputs))
-    return _LAUNCH_NS + int(max(flops // _FLOPS_PER_NS, moved // _BYTES_PER_NS))
+    return estimate_ns(int(flops), moved)
 
 
 class Stopwatch:

@@ -1,14 +1,19 @@
 """Standing between PyTorch's autograd and its kernels."""
 
+import sys
 import threading
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
+from torch._C._dynamo import eval_frame
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from planner.recording.operators import Arguments, Keywords, Operator, describe
+from planner.recording.shared_context import SharedContext
 
 
 def _dispatches_itself(kind: Any) -> bool:
@@ -17,6 +22,15 @@ def _dispatches_itself(kind: Any) -> bool:
 
 def faking() -> bool:
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
+def _run_eagerly() -> AbstractContextManager[object]:
+    """Compiled code would hide its operators, so it runs as it was written."""
+    loaded = "torch._dynamo" in sys.modules
+    return torch.compiler.set_stance("force_eager") if loaded else nullcontext()
+
+
+_UNCOMPILED = SharedContext(_run_eagerly)
 
 
 class Interceptor(TorchDispatchMode):  # type: ignore[no-untyped-call]
@@ -28,6 +42,11 @@ class Interceptor(TorchDispatchMode):  # type: ignore[no-untyped-call]
 
     def intercept(self, operator: Operator, args: Arguments, kwargs: Keywords) -> Any:
         raise NotImplementedError
+
+    @contextmanager
+    def intercepting(self) -> Iterator[None]:
+        with _UNCOMPILED, self:
+            yield
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -46,3 +65,10 @@ class Interceptor(TorchDispatchMode):  # type: ignore[no-untyped-call]
                 return func._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
         with self._turn:
             return self.intercept(operator, args, kwargs)
+
+
+# A compiler that the intercepted code loads later must not trace the interceptor itself.
+eval_frame.set_code_exec_strategy(
+    Interceptor.__torch_dispatch__.__code__,
+    eval_frame._FrameExecStrategy(eval_frame._FrameAction.SKIP, eval_frame._FrameAction.SKIP),
+)

@@ -10,6 +10,7 @@ from torch._ops import OpOverload
 Arguments = Sequence[Any]
 Keywords = Mapping[str, Any]
 
+_SEQUENCES = (list, tuple)
 _STATISTICS = ("running_mean", "running_var")
 # Their outputs do not depend on the running statistics that they write in training.
 _BATCH_NORMS = {
@@ -49,7 +50,7 @@ def tensors_in(values: Iterable[Any]) -> list[torch.Tensor]:
     for value in values:
         if isinstance(value, torch.Tensor):
             found.append(value)
-        elif isinstance(value, list | tuple):
+        elif isinstance(value, _SEQUENCES):
             found += tensors_in(value)
     return found
 
@@ -94,6 +95,8 @@ class Operator:
 
     def written(self, args: Arguments, kwargs: Keywords) -> list[torch.Tensor]:
         names: Sequence[str] = self._written
+        if not (names or self.is_batch_norm):
+            return []
         if self.is_batch_norm and self.argument("training", args, kwargs) is not False:
             names = list(dict.fromkeys([*names, *_STATISTICS]))
         elif self.is_batch_norm:

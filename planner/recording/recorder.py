@@ -81,7 +81,7 @@ class Recorder(Interceptor):  # type: ignore[no-untyped-call]
             stack.enter_context(register_module_forward_hook(self.after_module))
             stack.enter_context(register_optimizer_step_pre_hook(self.before_optimizer))
             stack.enter_context(register_optimizer_step_post_hook(self.after_optimizer))
-            with self:
+            with self.intercepting():
                 yield
             self._read_autograd()
             self._stopwatch.settle()

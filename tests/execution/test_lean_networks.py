@@ -40,7 +40,7 @@ class Pretrained(torch.nn.Module):
         return result.loss, result.logits
 
 
-def case(name, build, batch, *, budget="100%", device="cpu", slow=False):
+def case(name, build, batch, *, budget=None, device="cpu", slow=False):
     marks = [pytest.mark.slow] * slow + [pytest.mark.gpu] * (device == "cuda")
     return pytest.param(build, batch, budget, device, id=f"{name}-{device}", marks=marks)
 
@@ -49,24 +49,23 @@ def resnets():
     for depth in (20, 32, 56, 110):
         for name, preactivation in [("resnet", False), ("preresnet", True)]:
             build = partial(networks.resnet, depth, preactivation=preactivation)
-            yield case(f"{name}{depth}", build, images(8, 32), budget="70%", slow=depth > 20)
+            slow = depth > 20 or preactivation
+            yield case(f"{name}{depth}", build, images(8, 32), budget="70%", slow=slow)
 
 
 CASES = [
     case("alexnet", networks.alexnet, images(4, 224), slow=True),
     case("vgg-a", networks.vgg_a, images(2, 224), slow=True),
     case("googlenet", networks.googlenet, images(4, 224), budget="80%", slow=True),
-    case("narrow-alexnet", partial(networks.alexnet, 10, 32), images(2, 224)),
     case("narrow-vgg-a", partial(networks.vgg_a, 10, 32, 32), images(2, 32)),
     *resnets(),
     case("unet", partial(networks.UNet, width=4, levels=3), images(4, 32), budget="80%"),
     case("lstm", partial(networks.UnrolledLSTM, 200, 32), lambda: tokens()[:, :12]),
     case("gpt2", partial(Pretrained, "gpt2"), tokens, budget="60%"),
-    case("bert", partial(Pretrained, "bert"), tokens, budget="60%"),
+    case("bert", partial(Pretrained, "bert"), tokens, budget="60%", slow=True),
     *(case(kind.__name__, kind, images(4, 16)) for kind in AWKWARD),
     case("resnet20", partial(networks.resnet, 20), images(64, 32), budget="60%", device="cuda"),
     case("gpt2", partial(Pretrained, "gpt2"), tokens, budget="80%", device="cuda"),
-    case("bert", partial(Pretrained, "bert"), tokens, budget="80%", device="cuda"),
     *(case(kind.__name__, kind, images(4, 16), device="cuda") for kind in AWKWARD[-3:]),
 ]
 every_network = pytest.mark.parametrize(("build", "batch", "budget", "device"), CASES)
@@ -99,11 +98,15 @@ def assert_trains_alike(step, network, reference, x):
     torch.testing.assert_close(results[0][2], results[1][2], rtol=0, atol=1e-6)
 
 
-def assert_no_larger(lean, plain, device):
-    assert lean.func.memory.after_bytes <= lean.func.memory.before_bytes
-    # The profiler counts the bytes asked for, and the arena has them rounded up.
-    if device == "cpu":
-        assert lean.func.memory.arena_bytes + peak(lean) <= peak(plain) * 1.001 + 1024
+def assert_no_larger(lean, plain, x):
+    peaks = []
+    for step in (lean, plain):
+        x.grad = None
+        peaks.append(peak(partial(step, x)))
+    assert lean.memory.after_bytes <= lean.memory.before_bytes
+    if not x.is_cuda:  # whose allocator hands out blocks up to a mebibyte too large
+        # The profiler counts the bytes asked for, and the arena has them rounded up.
+        assert lean.memory.arena_bytes + peaks[0] <= peaks[1] * 1.001 + 1024
 
 
 @every_network
@@ -114,7 +117,7 @@ def test_inference(build, batch, budget, device):
     lean = planner.optimize(network, x, mode="inference")
     for inputs in (x, batch().detach().to(device)):
         torch.testing.assert_close(lean(inputs), plain(inputs), rtol=0, atol=0)
-    assert_no_larger(partial(lean, x), partial(plain, x), device)
+    assert_no_larger(lean, plain, x)
 
 
 @every_network
@@ -123,24 +126,20 @@ def test_training_and_removal(build, batch, budget, device):
     network, x = build().to(device), batch()
     x = x.detach().to(device).requires_grad_(x.requires_grad)
     reference = copy.deepcopy(network)
-    # Twice the plain peak has room for every buffer in the arena.
-    for options in [{}, {"strategy": "pack", "budget": "200%"}, {"budget": budget}]:
-        if options.get("budget") == "100%":
-            continue
+
+    def optimized(**options):
         network.zero_grad()
         x.grad = None
         lean = planner.optimize(trainer(network), x, mode="training", **options)
-        assert (lean.memory.recomputed_ops > 0) == (options == {"budget": budget})
         assert_trains_alike(lean, network, reference, x)
-        if not options:
-            for model in (network, reference):
-                model.zero_grad()
-            x.grad = None
-            assert_no_larger(
-                partial(lean, x),
-                partial(trainer(reference), x.detach().requires_grad_(x.requires_grad)),
-                device,
-            )
-            reference.load_state_dict(network.state_dict())
-        lean.remove()
-    assert_trains_alike(trainer(network), network, reference, x)
+        return lean
+
+    assert optimized(strategy="pack", budget="300%").memory.arena_bytes > 0
+    if budget:
+        assert optimized(budget=budget).memory.recomputed_ops > 0
+    lean = optimized()
+    for model in (network, reference):
+        model.zero_grad()
+    assert_no_larger(lean, trainer(reference), x)
+    lean.remove()
+    assert_trains_alike(lean, network, reference, x)

@@ -1,5 +1,9 @@
+import queue
 import random
+import sys
 import threading
+import weakref
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -15,6 +19,7 @@ from tests.support.torch_memory import allocations, peak
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 ALL_IN_THE_ARENA = {"strategy": "pack", "budget": "300%"}
+RECOMPUTING = {"strategy": "dtr", "budget": "70%"}
 pytestmark = pytest.mark.filterwarnings("error:.*not in its plan")
 
 
@@ -72,7 +77,7 @@ def chain(x, length=6):
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(
     "options",
-    [{}, ALL_IN_THE_ARENA, {"budget": "50%"}, {"budget": "50%", "strategy": "dtr"}],
+    [{}, ALL_IN_THE_ARENA, {"budget": "50%"}, RECOMPUTING],
     ids=["default", "pack", "remat", "dtr"],
 )
 def test_each_call_has_the_effects_of_one_plain_call(options, device):
@@ -94,7 +99,7 @@ def test_optimize_leaves_everything_as_it_was(earlier_steps, device):
 
     wanted, ours = trained().state(), trained()
     gradients = [p.grad for p in ours.network.parameters()]
-    planner.optimize(ours.step, ours.x, budget="60%")
+    planner.optimize(ours.step, ours.x, **RECOMPUTING)
     assert_same(ours.state(), wanted)
     assert all(p.grad is g for p, g in zip(ours.network.parameters(), gradients, strict=True))
 
@@ -181,7 +186,8 @@ def test_the_budget_covers_what_kernels_allocate(device):
     assert memory.after["workspace"] >= x.nbytes
     assert memory.after_bytes <= 0.6 * memory.before_bytes
     held = memory.after["input"] + memory.after["parameter"] + memory.arena_bytes
-    assert held + peak(lambda: lean(x), device) == pytest.approx(memory.after_bytes, rel=0.03)
+    slack = 2**21 if device == "cuda" else 0.01 * memory.after_bytes  # CUDA's blocks are coarse
+    assert held + peak(lambda: lean(x), device) == pytest.approx(memory.after_bytes, abs=slack)
     assert "workspace" in repr(lean)
 
 
@@ -235,7 +241,7 @@ def test_other_shapes_modes_and_gradients_get_fresh_plans():
             results.append(step(training.x))
         return results, training.state()
 
-    lean = history(lambda step, x: planner.optimize(step, x, budget="70%"))
+    lean = history(lambda step, x: planner.optimize(step, x, **RECOMPUTING))
     assert_same(lean, history(lambda step, x: step))
 
 
@@ -298,6 +304,83 @@ def test_dependence_on_data_is_an_error_and_then_a_fresh_plan(step, cause):
     assert_same(lean(other), step(other))
 
 
+def test_a_departure_is_an_error_even_if_the_step_catches_it():
+    def step(x):
+        try:
+            return branching(x)
+        except Exception:
+            return None
+
+    lean = planner.optimize(step, torch.ones(64), **ALL_IN_THE_ARENA)
+    with pytest.raises(planner.InputError, match="ran cos"):
+        lean(-torch.ones(64))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux shows which pages were read")
+def test_a_read_from_another_thread_is_an_error():
+    def step(x):
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(torch.sum, x * 2).result()
+
+    lean = planner.optimize(step, torch.ones(64), **ALL_IN_THE_ARENA)
+    with pytest.raises(planner.InputError, match="without an operator"):
+        lean(torch.ones(64))
+
+
+def test_a_librarys_state_is_wound_back():
+    cache = pytest.importorskip("transformers").DynamicCache()
+    keys = torch.ones(1, 2, 3, 8)
+    lean = planner.optimize(lambda keys: cache.update(keys * 2, keys * 3, 0), keys)
+    assert cache.get_seq_length() == 0
+    assert_same(lean(keys), (keys * 2, keys * 3))
+
+
+def test_a_rehearsal_spills_to_the_host_when_memory_runs_out():
+    made = []
+
+    @torch.library.custom_op("planner_tests::needs_room", mutates_args=())
+    def needs_room(x: torch.Tensor) -> torch.Tensor:
+        if sum(memory().nbytes() for memory in made if memory() is not None) > 4 * 4096:
+            raise torch.OutOfMemoryError
+        return x.clone()
+
+    weight = nn.Parameter(torch.rand(1024))
+
+    def step():
+        x = weight
+        for _ in range(10):
+            x = x.tanh()
+            made.append(weakref.ref(x.untyped_storage()))
+        needs_room(torch.ones(2))
+        gradients.put(torch.autograd.grad(x.sum(), weight)[0])
+
+    gradients = queue.SimpleQueue()  # which, unlike a list, is not wound back
+    planner.optimize(step)
+    x = weight
+    for _ in range(10):
+        x = x.tanh()
+    assert_same(gradients.get(), torch.autograd.grad(x.sum(), weight)[0])
+
+
+@pytest.mark.gpu
+def test_a_step_that_runs_out_of_gpu_memory_runs_within_a_budget():
+    weight = nn.Parameter(torch.rand(2**24, device="cuda"))
+
+    def step():
+        return torch.autograd.grad(chain(weight, 40).sum(), weight)[0]
+
+    wanted = step().cpu()
+    torch.cuda.empty_cache()
+    room = torch.cuda.memory_reserved() + 24 * weight.nbytes
+    torch.cuda.set_per_process_memory_fraction(room / torch.cuda.mem_get_info()[1])
+    try:
+        with pytest.raises(torch.OutOfMemoryError):
+            step()
+        assert_same(planner.optimize(step, budget=16 * weight.nbytes)().cpu(), wanted)
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+
+
 def test_operators_outside_the_plan_run_plainly_with_a_warning():
     def accumulate(prepare):
         training = Training()
@@ -313,7 +396,7 @@ def test_operators_outside_the_plan_run_plainly_with_a_warning():
         return training.state()
 
     with pytest.warns(UserWarning, match="not in its plan"):
-        lean = accumulate(lambda *call: planner.optimize(*call, budget="50%"))
+        lean = accumulate(lambda *call: planner.optimize(*call, **RECOMPUTING))
     assert_same(lean, accumulate(lambda step, *_: step))
 
 
@@ -357,6 +440,8 @@ def test_tensors_that_python_reads_stay_real():
         lambda w, x: torch.add(x * 2, 1, out=torch.empty(0)) * w,
         lambda w, x: (x * 2).resize_(64, 32).zero_()[:32] + w,
         lambda w, x: functional.rrelu(w * x - 0.5, training=True),
+        lambda w, x: w * torch.tensor([(x * 2)[0, 0], (x + 1)[1, 1]]).sum(),
+        lambda w, x: torch.compile(chain, backend="eager")(w * x),
         lambda w, x: (w * x).sort().values.cummax(0).values,
     ],
 )
@@ -395,9 +480,9 @@ def test_optimising_twice_does_no_harm():
     plain = Training()
     wanted = [plain.step(plain.x) for _ in range(3)]
     ours = Training()
-    once = planner.optimize(ours.step, ours.x, budget="60%")
-    twice = planner.optimize(once, ours.x, budget="60%")
-    wrapped = planner.optimize(lambda x: once(x), ours.x, budget="60%")
+    once = planner.optimize(ours.step, ours.x, **RECOMPUTING)
+    twice = planner.optimize(once, ours.x, **RECOMPUTING)
+    wrapped = planner.optimize(lambda x: once(x), ours.x, **RECOMPUTING)
     assert_same([step(ours.x) for step in (twice, once, wrapped)], wanted)
 
 

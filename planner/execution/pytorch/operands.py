@@ -1,6 +1,6 @@
 """Taking an operator's arguments apart, and putting other tensors in their place."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -9,6 +9,7 @@ import torch
 from planner.recording.call_log import Operand
 from planner.recording.operators import Arguments, Keywords, Operator
 
+_NUMBERS = {int, float, bool, complex}
 _NAMED_CONSTANTS = {str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format}
 
 
@@ -40,36 +41,48 @@ def window(memory: torch.UntypedStorage, operand: Operand, offset: int) -> torch
     return tensor.set_(memory, offset, operand.shape, operand.strides)
 
 
-def map_tensors(change: Callable[[torch.Tensor], Any], value: Any) -> Any:
-    """Visits them in the order of `tensors_in`."""
-    if isinstance(value, torch.Tensor):
-        return change(value)
-    if isinstance(value, list | tuple):
-        items = [map_tensors(change, item) for item in value]
-        return items if isinstance(value, list) else tuple(items)
-    return value
+def _filled(values: Iterable[Any], supply: Iterator[Any]) -> list[Any]:
+    return [
+        next(supply)
+        if isinstance(value, torch.Tensor)
+        else _filled(value, supply)
+        if type(value) is list and value and type(value[0]) is not int
+        else value
+        for value in values
+    ]
 
 
 def substitute(
     args: Arguments, kwargs: Keywords, tensors: Iterable[Any]
 ) -> tuple[Arguments, Keywords]:
+    """The same arguments with other tensors, given in the order of `tensors_in`."""
     supply = iter(tensors)
-    args, values = map_tensors(lambda _: next(supply), (args, list(kwargs.values())))
-    return args, dict(zip(kwargs, values, strict=True))
+    args = _filled(args, supply)
+    return args, kwargs and dict(zip(kwargs, _filled(kwargs.values(), supply), strict=True))
 
 
-def _constant(value: Any, any_number: bool) -> Any:
-    kind = type(value)
-    if kind in (int, float, bool, complex):
-        return kind if any_number else (kind, value)
-    if isinstance(value, list | tuple):
-        return tuple([_constant(item, any_number) for item in value])
-    return value if kind in _NAMED_CONSTANTS else ...
+def substitute_results(result: Any, tensors: Iterable[torch.Tensor]) -> Any:
+    if isinstance(result, tuple):
+        return tuple(_filled(result, iter(tensors)))
+    return _filled([result], iter(tensors))[0]
 
 
-def constants(operator: Operator, args: Arguments, kwargs: Keywords) -> Any:
+def _constants(values: Iterable[Any], any_number: bool) -> list[Any]:
+    found: list[Any] = []
+    for value in values:
+        kind = type(value)
+        if kind in _NUMBERS:
+            found += (kind,) if any_number else (kind, value)
+        elif kind is list:
+            found += len(value), *_constants(value, any_number)
+        else:
+            found.append(value if kind in _NAMED_CONSTANTS else ...)
+    return found
+
+
+def constants(operator: Operator, args: Arguments, kwargs: Keywords) -> tuple[Any, ...]:
     """Whatever, besides the shapes of its tensors, may decide the shapes of a call's outputs."""
-    return _constant((args, list(kwargs.items())), any_number=operator.is_elementwise)
+    return *kwargs, *_constants((*args, *kwargs.values()), any_number=operator.is_elementwise)
 
 
 def generator_of(

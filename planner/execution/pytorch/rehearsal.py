@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from planner.core.errors import InputError
 from planner.execution.pytorch.guard import Guard, circumstances, fingerprint
 from planner.execution.pytorch.operands import constants, is_plain
 from planner.execution.pytorch.snapshot import Snapshot
+from planner.execution.pytorch.spilling import Spiller
 from planner.execution.pytorch.stand_ins import watching_direct_reads
 from planner.execution.pytorch.trial import Trial, try_out
 from planner.recording.call_log import Call, Operand, Storage
@@ -23,11 +25,11 @@ SCALAR_BYTES = 16  # a loss or a count is not worth planning, and is often kept 
 
 @dataclass(frozen=True, slots=True)
 class Action:
-    """A call that is not a view. An opaque one is run as it comes, on the step's own tensors."""
+    """A call that is not a view. An opaque one runs once, on the step's own tensors."""
 
     call: Call
     time: int  # its index in the log
-    constants: Any
+    constants: tuple[Any, ...]
     trial: Trial
     grad_mode: bool  # some kernels save more for backward when it is on
     opaque: bool
@@ -39,6 +41,10 @@ def _is_index_list(operand: Operand) -> bool:
     return on_host and len(operand.shape) <= 1 and operand.dtype in (torch.int32, torch.int64)
 
 
+def _memories(tensors: list[torch.Tensor]) -> list[torch.UntypedStorage]:
+    return [tensor.untyped_storage() for tensor in dense_parts(tensors)]
+
+
 class Rehearsal(Recorder):  # type: ignore[no-untyped-call]
     def __init__(self, snapshot: Snapshot, trials: dict[Any, Trial]) -> None:
         super().__init__()
@@ -48,12 +54,14 @@ class Rehearsal(Recorder):  # type: ignore[no-untyped-call]
         self._pinned: set[Storage] = set()  # the step needs real tensors for these
         self._touched: set[int] = set()
         self._streams: set[Any] = set()
+        self._spiller = Spiller()
 
     def perform(self, step: Callable[..., Any], args: Arguments, kwargs: Keywords) -> Guard:
         call = circumstances(args, kwargs)
         before = [(item, fingerprint(item)) for item in self._snapshot.training_state]
         with self.recording(), watching_direct_reads(self._pin):
             result = step(*args, **kwargs)
+        self._spiller.bring_back_all()
         self.returned_graph = any(t.grad_fn is not None for t in tensors_in(tree_leaves(result)))
         if self.log.estimated:
             raise InputError(NEEDS_DATA)
@@ -89,7 +97,9 @@ class Rehearsal(Recorder):  # type: ignore[no-untyped-call]
         if (generator := operator.argument("generator", args, kwargs)) is not None:
             self._snapshot.save_generator(generator)
 
-        result = super().intercept(operator, args, kwargs)
+        memories = _memories(tensors)
+        record = partial(super().intercept, operator, args, kwargs)
+        result = self._spiller.with_room(memories, record)
         call = self.log.calls[-1]
         plain = all(map(is_plain, (*tensors, *tensors_in([result]))))
         if operator.is_view and plain and not operator.name.startswith("resize"):
@@ -103,6 +113,9 @@ class Rehearsal(Recorder):  # type: ignore[no-untyped-call]
         )
         if opaque:
             self._pinned.update(operand.storage for operand in (*call.inputs, *call.outputs))
+            self._spiller.withdraw(memories)
+        elif len(call.created) == len(call.outputs):
+            self._spiller.offer(_memories(tensors_in([result])))
         self._pinned.update(o.storage for o in call.outputs if _is_index_list(o))
         if operator.is_view:
             return result
@@ -129,11 +142,15 @@ class Rehearsal(Recorder):  # type: ignore[no-untyped-call]
         shapes = tuple((o.storage.device, o.dtype, o.shape, o.strides) for o in call.inputs)
         key = call.operator, fixed, shapes, torch.is_grad_enabled()
         if key not in self._trials:
-            self._trials[key] = try_out(call, args, kwargs, result)
+            needed = _memories(tensors_in([args, list(kwargs.values()), result]))
+            trial = partial(try_out, call, args, kwargs, result)
+            self._trials[key] = self._spiller.with_room(needed, trial)
         return self._trials[key]
 
     def _is_source(self, tensor: torch.Tensor) -> bool:
         return all(operand.storage.born is None for operand in self.known([tensor]))
 
     def _pin(self, tensor: torch.Tensor, _: str) -> None:
-        self._pinned.update(operand.storage for operand in self.known([tensor]))
+        if operands := self.known([tensor]):
+            self._pinned.add(operands[0].storage)
+            self._spiller.withdraw([tensor.untyped_storage()])

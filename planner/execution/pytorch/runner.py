@@ -19,13 +19,13 @@ from planner.execution.pytorch.operands import (
     generator_of,
     is_plain,
     is_shaped_like,
-    map_tensors,
     substitute,
+    substitute_results,
     window,
 )
 from planner.execution.pytorch.rehearsal import Action
 from planner.execution.pytorch.stand_ins import Void, seal, watching_direct_reads
-from planner.recording.call_log import Storage
+from planner.recording.call_log import Operand, Storage
 from planner.recording.interception import Interceptor
 from planner.recording.operators import Arguments, Keywords, Operator, tensors_in
 from planner.recording.recorder import dense_parts
@@ -46,6 +46,7 @@ class Arena:
             for storage, copy in step.makes.items()
             if inside[copy]
         }
+        self.windows: dict[tuple[int, Operand], torch.Tensor] = {}  # on the slots, kept for speed
         self.last_repeat = {s.action: at for at, s in enumerate(layout.steps) if s.is_repeat}
         self.void = Void(max((storage.size for storage in layout.flow.planned), default=0))
 
@@ -72,6 +73,7 @@ class Runner(Interceptor):  # type: ignore[no-untyped-call]
         self._arena, self._layout = arena, arena.layout
         self._actions = arena.layout.flow.actions
         self._next_action = self._next_step = 0
+        self._failure: str | None = None
         self._held: dict[int, torch.UntypedStorage] = {}  # by copy
         self._stand_ins: dict[int | None, tuple[Storage, weakref.ref[Any]]] = {}  # by address
         self._repeatable: dict[int, _Invocation] = {}
@@ -83,8 +85,12 @@ class Runner(Interceptor):  # type: ignore[no-untyped-call]
 
     def run(self, step: Callable[..., Any], args: Arguments, kwargs: Keywords) -> Any:
         try:
-            with self, watching_direct_reads(self._refuse_direct_read):
+            with self.intercepting(), watching_direct_reads(self._refuse_direct_read):
                 result = step(*args, **kwargs)
+            if self._failure:
+                raise InputError(self._failure)  # the step caught it
+            if self._arena.void.was_read:
+                self._depart("another thread or compiled code read a tensor without an operator")
             if self._stand_ins:
                 gc.collect()
             if self._stand_ins:
@@ -98,13 +104,17 @@ class Runner(Interceptor):  # type: ignore[no-untyped-call]
     def intercept(self, operator: Operator, args: Arguments, kwargs: Keywords) -> Any:
         if operator.is_view:
             return operator.function(*args, **kwargs)
+        if self._failure:
+            raise InputError(self._failure)
         tensors = tensors_in([*args, *kwargs.values()])
         storages = [self._stands_for(tensor) for tensor in tensors]
         written = operator.written(args, kwargs)
         if self._is_expected(operator, args, kwargs, tensors, storages, len(written)):
+            self._failure = f"{operator.name} failed, and the plan cannot go on without it"
             while self._layout.steps[self._next_step].is_repeat:
                 self._repeat()
             result = self._first_run(args, kwargs, tensors, storages)
+            self._failure = None
         elif any(storages):
             self._depart(f"it ran {operator.name} on {_shapes(tensors)}, {self._expectation()}")
         else:
@@ -129,15 +139,14 @@ class Runner(Interceptor):  # type: ignore[no-untyped-call]
     ) -> bool:
         if self.finished or operator is not self._actions[self._next_action].call.operator:
             return False
-        action, planned = self._actions[self._next_action], self._layout.flow.planned
-        if action.opaque:
+        call, flow = self._actions[self._next_action].call, self._layout.flow
+        if not (flow.reads[self._next_action] or flow.makes[self._next_action]):
             return not any(storages)
-        call = action.call
         return (
             (len(tensors), writes) == (len(call.inputs), len(call.written))
             and operator.is_random(args, kwargs) == call.random
             and all(
-                storage is (operand.storage if operand.storage in planned else None)
+                storage is (operand.storage if operand.storage in flow.planned else None)
                 and is_plain(tensor)
                 and is_shaped_like(tensor, operand)
                 and tensor.device == operand.storage.device
@@ -166,7 +175,7 @@ class Runner(Interceptor):  # type: ignore[no-untyped-call]
         ]
         as_rehearsed = constants(operator, args, kwargs) == action.constants
         invocation = _Invocation(args, kwargs, sources, as_rehearsed)
-        if index in self._arena.last_repeat:
+        if step.makes and index in self._arena.last_repeat:
             self._repeatable[index] = self._for_later(action, invocation)
         operands, result = self._execute(action, step, invocation)
         originals = dict(zip(map(id, operands), tensors, strict=True))
@@ -185,12 +194,12 @@ class Runner(Interceptor):  # type: ignore[no-untyped-call]
 
     def _repeat(self) -> None:
         step = self._layout.steps[self._next_step]
-        action, invocation = self._actions[step.action], self._repeatable[step.action]
-        if self._arena.last_repeat[step.action] == self._next_step:
-            del self._repeatable[step.action]
         if not step.makes:
             self._advance(step)
             return
+        action, invocation = self._actions[step.action], self._repeatable[step.action]
+        if self._arena.last_repeat[step.action] == self._next_step:
+            del self._repeatable[step.action]
         sources = list(invocation.sources)
         for at, (source, operand) in enumerate(zip(sources, action.call.inputs, strict=True)):
             if isinstance(source, int):
@@ -218,20 +227,28 @@ class Runner(Interceptor):  # type: ignore[no-untyped-call]
             elif direct or copy in self._arena.slots:
                 held[copy] = self._memory_for(copy, storage, step)
         operands = [
-            window(held[step.makes.get(o.storage, step.reads[o.storage])], o, source)
+            self._window(step.makes.get(o.storage, step.reads[o.storage]), o, source)
             if isinstance(source, int)
             else source
             for source, o in zip(invocation.sources, call.inputs, strict=True)
         ]
         args, kwargs = substitute(invocation.args, invocation.kwargs, operands)
         if direct and invocation.as_rehearsed:
-            outs = [window(held[step.makes[o.storage]], o, o.offset) for o in call.outputs]
+            outs = [self._window(step.makes[o.storage], o, o.offset) for o in call.outputs]
             result = direct(args, kwargs, outs)
         else:
             result = call.operator.function(*args, **kwargs)
             self._collect(tensors_in([result]), action, step)
         self._advance(step)
         return operands, result
+
+    def _window(self, copy: int, operand: Operand, offset: int) -> torch.Tensor:
+        if offset != operand.offset or copy not in self._arena.slots:
+            return window(self._held[copy], operand, offset)
+        known = self._arena.windows.get((copy, operand))
+        if known is None:
+            known = self._arena.windows[copy, operand] = window(self._held[copy], operand, offset)
+        return known
 
     def _advance(self, step: Step) -> None:
         for copy in step.releases:
@@ -284,25 +301,17 @@ class Runner(Interceptor):  # type: ignore[no-untyped-call]
         self, result: Any, action: Action, step: Step, originals: dict[int, torch.Tensor]
     ) -> Any:
         """The result as the step will hold it."""
-        outputs = iter(action.call.outputs)
-        made: dict[Storage, torch.UntypedStorage] = {}
-        stand_ins = []
-
-        def disguised(tensor: torch.Tensor) -> torch.Tensor:
-            operand = next(outputs)
-            if id(tensor) in originals:
-                return originals[id(tensor)]
-            if operand.storage not in step.makes:
-                return tensor
-            if operand.storage not in made:
-                made[operand.storage] = self._new_stand_in(operand.storage)
-            stand_ins.append(window(made[operand.storage], operand, operand.offset))
-            return stand_ins[-1]
-
-        result = map_tensors(disguised, result)
-        while stand_ins:
-            seal(stand_ins.pop())
-        return result
+        tensors, made = tensors_in([result]), {}
+        for at, operand in enumerate(action.call.outputs):
+            if id(tensors[at]) in originals:
+                tensors[at] = originals[id(tensors[at])]
+            elif operand.storage in step.makes:
+                if operand.storage not in made:
+                    made[operand.storage] = self._new_stand_in(operand.storage), at
+                tensors[at] = window(made[operand.storage][0], operand, operand.offset)
+        for _, at in made.values():
+            seal(tensors[at])
+        return substitute_results(result, tensors)
 
     def _new_stand_in(self, storage: Storage) -> torch.UntypedStorage:
         memory, known = self._arena.void.storage(storage), self._stand_ins
@@ -322,11 +331,12 @@ class Runner(Interceptor):  # type: ignore[no-untyped-call]
         return f"where the plan has {call.operator.name} on {shapes}"
 
     def _depart(self, how: str) -> NoReturn:
-        raise InputError(
+        self._failure = (
             f"the step departed from its plan after {self._next_action} of {len(self._actions)} "
             f"operators: {how}. Its control flow or its shapes depend on data or on state. The "
             "operators so far have had their effects, and the next call will be planned afresh"
         )
+        raise InputError(self._failure)
 
 
 def _shapes(tensors: list[torch.Tensor]) -> str:

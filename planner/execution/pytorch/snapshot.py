@@ -8,7 +8,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from functools import cache, partial
+from functools import partial
 from inspect import getattr_static
 from operator import is_
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
@@ -28,17 +28,18 @@ _TRAINING_STATE = (
     torch.amp.GradScaler,
 )
 _LIBRARY_FOLDERS = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+_NOT_STATE = {"planner", "torch", *sys.stdlib_module_names}
+# An object that holds a file, a thread or a connection cannot be wound back.
+_RESOURCES = {"_io", "_thread", "concurrent", "multiprocessing", "queue", "socket", "threading"}
 _DATA_SET_LENGTH = 100_000  # a longer container holds data, and is not searched for state
 
 
-@cache
-def _is_users(module: str | None) -> bool:
-    """A library's objects may stand for files, threads or processes, which cannot be wound back."""
-    if module == "__main__":
-        return True
-    if str(module).partition(".")[0] in ("planner", *sys.stdlib_module_names):
-        return False
-    path = getattr(sys.modules.get(str(module)), "__file__", None) or ""
+def _package(kind: type) -> str:
+    return str(kind.__module__).partition(".")[0]
+
+
+def _is_users(scope: dict[str, Any]) -> bool:
+    path = scope.get("__file__") or ""
     return not (path.startswith(_LIBRARY_FOLDERS) or "-packages" in path)
 
 
@@ -170,11 +171,13 @@ class Snapshot:
             return True
         if issubclass(kind, type | ModuleType) or hasattr(kind, "__next__"):
             return False
-        return _is_users(kind.__module__) and hasattr(item, "__dict__")
+        if _package(kind) in _NOT_STATE or not kind.__dictoffset__:
+            return False
+        return not any(_package(type(value)) in _RESOURCES for value in vars(item).values())
 
     def _save_globals(self, function: FunctionType) -> list[Any]:
         scope = function.__globals__
-        if not _is_users(scope.get("__name__")):
+        if not _is_users(scope):
             return []
         values = {name: scope[name] for name in _global_names(function.__code__) if name in scope}
         self._undo.append(partial(scope.update, values))

@@ -4,71 +4,86 @@ A planned value may be dropped and recomputed elsewhere, so no tensor of the ste
 """
 
 import mmap
-import threading
+import os
+import sys
+import weakref
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import wraps
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import torch
 
 from planner.recording.call_log import Storage
+from planner.recording.shared_context import SharedContext
 
 # They reach a tensor's bytes without running an operator.
 _DIRECT_READS = (
     *("tolist", "numpy", "data_ptr", "apply_", "map_", "_typed_storage"),
     *("__repr__", "__dlpack__"),
 )
+# These run one, except inside `torch.tensor([x, y])`, which hides operators from us.
+_CONVERSIONS = ("__float__", "__int__", "__index__", "__complex__", "__bool__")
+_PYTHON = torch._C.DispatchKey.Python
 _NO_DATA = "this tensor was inside planner.optimize's arena, and has no data of its own"
 
 
 Notice = Callable[[torch.Tensor, str], None]
 
 _notices: list[Notice] = []
-_patches = ExitStack()
-_patching = threading.Lock()
 
 
-def _watch(name: str) -> None:
+def _watched(name: str) -> Callable[..., Any]:
     original = getattr(torch.Tensor, name)
 
     @wraps(original)
     def method(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-        for notice in tuple(_notices):
-            notice(tensor, name)
+        if name in _DIRECT_READS or torch._C._dispatch_tls_is_dispatch_key_excluded(_PYTHON):
+            for notice in tuple(_notices):
+                notice(tensor, name)
         return original(tensor, *args, **kwargs)
 
-    if name in vars(torch.Tensor):
-        _patches.callback(setattr, torch.Tensor, name, original)
-    else:
-        _patches.callback(delattr, torch.Tensor, name)
-    setattr(torch.Tensor, name, method)
+    return method
+
+
+def _patch_tensor() -> AbstractContextManager[object]:
+    """A TorchFunctionMode would see these too, but it turns off PyTorch's fused fast paths."""
+    methods: dict[str, Any] = {name: _watched(name) for name in (*_DIRECT_READS, *_CONVERSIONS)}
+    patches: AbstractContextManager[object] = patch.multiple(torch.Tensor, **methods)
+    return patches
+
+
+_WATCHING = SharedContext(_patch_tensor)
 
 
 @contextmanager
 def watching_direct_reads(notice: Notice) -> Iterator[None]:
-    # A TorchFunctionMode would see these too, but it turns off PyTorch's fused fast paths.
-    with _patching:
-        if not _notices:
-            for name in _DIRECT_READS:
-                _watch(name)
-        _notices.append(notice)
+    _notices.append(notice)
     try:
-        yield
+        with _WATCHING:
+            yield
     finally:
-        with _patching:
-            _notices.remove(notice)
-            if not _notices:
-                _patches.close()
+        _notices.remove(notice)
 
 
 class Void:
     """Addresses that take no memory. A debugger that prints a stand-in must not crash."""
 
     def __init__(self, size: int) -> None:
-        self._pages = np.frombuffer(mmap.mmap(-1, max(size, 1)), np.uint8)
+        self._file = -1
+        if sys.platform == "linux":
+            self._file = os.memfd_create("planner-void")
+            weakref.finalize(self, os.close, self._file)
+            os.ftruncate(self._file, max(size, 1))
+        self._pages = np.frombuffer(mmap.mmap(self._file, max(size, 1)), np.uint8)
         self._address = self._pages.ctypes.data
+
+    @property
+    def was_read(self) -> bool:
+        """The file gains a block when a page is first touched, by whatever code or thread."""
+        return self._file >= 0 and os.fstat(self._file).st_blocks > 0
 
     def storage(self, like: Storage) -> torch.UntypedStorage:
         memory: Any = torch._C._construct_storage_from_data_pointer(

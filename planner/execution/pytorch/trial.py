@@ -85,6 +85,8 @@ def try_out(call: Call, args: Arguments, kwargs: Keywords, result: Any) -> Trial
     outs = [window(allocate(o.storage.size, device), o, o.offset) for o in call.outputs]
     try:
         workspace = _temporary_bytes(lambda: form(args, kwargs, outs), device)
+    except torch.OutOfMemoryError:
+        raise
     except (RuntimeError, ValueError):  # this device or type has no such kernel
         return trial
     same = all(
