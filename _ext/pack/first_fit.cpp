@@ -12,7 +12,7 @@ Offsets only_fixed(const Puzzle& puzzle) {
 
 bool fit_in_order(const Puzzle& puzzle, const Order& order, Offsets& offsets, Meter& meter,
                   i64 limit) {
-  Occupancy occupancy(puzzle.columns, meter);
+  Occupancy occupancy(puzzle, meter);
   for (i32 box = 0; box < puzzle.count(); ++box) {
     if (offsets[box] != kNone) occupancy.take(puzzle.boxes[box], offsets[box]);
   }

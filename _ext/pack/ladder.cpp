@@ -8,7 +8,8 @@ namespace planner::packing {
 namespace {
 
 // Each rung takes the gap between the arena and the goal, halved this often, off the arena.
-constexpr int kHalvings[] = {0, 1, 0, 2, 0, 4, 0, 62};
+// The last asks for one unit less than the arena, which can prove that arena optimal.
+constexpr int kHalvings[] = {0, 1, 0, 1, 0, 2, 0, 62};
 
 // 1, 1, 2, 1, 1, 2, 4, ...: Luby's schedule of restarts, from index 1.
 i64 luby(u64 index) {
@@ -24,9 +25,9 @@ void Ladder::improve(Layout& best, i64 goal, i64 limit) {
   // One unit above a capacity that was refuted is no more likely to fit.
   if (halvings == 0 && goal == refuted_goal_) halvings = 1;
   const i64 capacity = best.arena - std::max<i64>((best.arena - goal) >> halvings, 1);
-  const i64 conflicts = luby(round) * (30 + puzzle_.count() / 16);
-  switch (search_.run(capacity, conflicts, limit)) {
-    case Search::Verdict::kFits:
+  const i64 conflicts = luby(round) * (8 + puzzle_.count() / 32);
+  switch (search_.run({capacity, best.arena - 1, conflicts}, limit)) {
+    case Search::Verdict::kPacked:
       best.keep_if_smaller(puzzle_, search_.offsets());
       break;
     case Search::Verdict::kImpossible:

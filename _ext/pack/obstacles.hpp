@@ -12,7 +12,7 @@ class Obstacles {
   Obstacles(const Puzzle& puzzle, Meter& meter) : puzzle_(puzzle) {
     for (i32 box = 0; box < std::ssize(puzzle.rules); ++box) {
       if (puzzle.rules[box].fixed == kNone) continue;
-      if (!fixed_) fixed_.emplace(puzzle.columns, meter);
+      if (!fixed_) fixed_.emplace(puzzle, meter);
       fixed_->take(puzzle.boxes[box], puzzle.rules[box].fixed);
     }
   }

@@ -1,12 +1,23 @@
 #include "pack/occupancy.hpp"
 
 #include <algorithm>
-#include <bit>
 
 namespace planner::packing {
 
-Occupancy::Occupancy(i32 columns, Meter& meter)
-    : meter_(meter), leaves_(std::bit_ceil(static_cast<unsigned>(columns))), nodes_(2 * leaves_) {}
+Occupancy::Occupancy(const Puzzle& puzzle, Meter& meter)
+    : meter_(meter), leaves_(puzzle.columns), nodes_(2 * leaves_) {
+  const std::vector<i64> loads = puzzle.loads();
+  peak_column_ = static_cast<i32>(std::ranges::max_element(loads) - loads.begin());
+}
+
+template <class Visit>
+void Occupancy::each_covering_node(const Box& box, Visit visit) const {
+  for (i32 left = leaves_ + box.start, right = leaves_ + box.end; left < right;
+       left /= 2, right /= 2) {
+    if (left & 1) visit(left++);
+    if (right & 1) visit(--right);
+  }
+}
 
 // Returns false if all of the range was there already.
 bool Occupancy::add(Ranges& ranges, Range range) {
@@ -24,35 +35,34 @@ bool Occupancy::add(Ranges& ranges, Range range) {
 }
 
 void Occupancy::take(const Box& box, i64 offset) {
-  meter_.spend(500);
+  meter_.spend(600);
   const Range range{offset, offset + box.size};
-  const auto cover = [&](i32 node) {
+  if (covers_peak(box)) add(at_peak_, range);
+  each_covering_node(box, [&](i32 node) {
     if (node < leaves_) add(nodes_[node].throughout, range);
     while (node > 0 && add(nodes_[node].sometime, range)) node /= 2;
-  };
-  for (i32 left = leaves_ + box.start, right = leaves_ + box.end; left < right;
-       left /= 2, right /= 2) {
-    if (left & 1) cover(left++);
-    if (right & 1) cover(--right);
-  }
+  });
 }
 
-i64 Occupancy::lowest_gap(const Box& box, i64 alignment, i64 from) {
+void Occupancy::gather_cursors(const Box& box) {
   cursors_.clear();
   const auto consult = [this](const Ranges& ranges) {
     if (!ranges.empty()) cursors_.push_back({ranges.data(), ranges.data() + ranges.size()});
   };
-  for (i32 left = leaves_ + box.start, right = leaves_ + box.end; left < right;
-       left /= 2, right /= 2) {
-    if (left & 1) consult(nodes_[left++].sometime);
-    if (right & 1) consult(nodes_[--right].sometime);
+  if (covers_peak(box)) consult(at_peak_);
+  each_covering_node(box, [&](i32 node) { consult(nodes_[node].sometime); });
+  // Every node above the first column or the last, once.
+  for (i32 left = (leaves_ + box.start) / 2, right = (leaves_ + box.end - 1) / 2;
+       left + right > 0;) {
+    const i32 node = std::max(left, right);
+    consult(nodes_[node].throughout);
+    if (left == node) left /= 2;
+    if (right == node) right /= 2;
   }
-  for (i32 left = (leaves_ + box.start) / 2, right = (leaves_ + box.end - 1) / 2; left > 0;
-       left /= 2, right /= 2) {
-    consult(nodes_[left].throughout);
-    if (right != left) consult(nodes_[right].throughout);
-  }
+}
 
+i64 Occupancy::lowest_gap(const Box& box, i64 alignment, i64 from) {
+  gather_cursors(box);
   i64 offset = round_up(from, alignment), steps = 10;
   for (i64 before = kNone; before != offset;) {
     before = offset;

@@ -11,7 +11,7 @@ namespace planner::packing {
 // A segment tree over columns whose nodes hold merged ranges of addresses.
 class Occupancy {
  public:
-  Occupancy(i32 columns, Meter& meter);
+  Occupancy(const Puzzle& puzzle, Meter& meter);
 
   // The lowest aligned offset, `from` or above, that is free for all of the box's life.
   i64 lowest_gap(const Box& box, i64 alignment, i64 from);
@@ -30,11 +30,21 @@ class Occupancy {
     const Range *next, *stop;
   };
 
+  template <class Visit>
+  void each_covering_node(const Box& box, Visit visit) const;
+  bool covers_peak(const Box& box) const {
+    return box.start <= peak_column_ && peak_column_ < box.end;
+  }
+  void gather_cursors(const Box& box);
   static bool add(Ranges& ranges, Range range);
 
   Meter& meter_;
   i32 leaves_;
   std::vector<Node> nodes_;
+  // The boxes that are live at the peak interleave across many nodes, but together they are
+  // nearly solid. One list of them lets a query clear them all in a few steps.
+  i32 peak_column_;
+  Ranges at_peak_;
   std::vector<Cursor> cursors_;
 };
 

@@ -89,8 +89,8 @@ void Outline::undo(Mark mark) {
   for (; changes_.size() > mark.changes; changes_.pop_back()) {
     floors_[changes_.back().box] = changes_.back().floor;
   }
-  for (; placed_.size() > mark.placed; placed_.pop_back()) {
-    const auto [box, span, height] = placed_.back();
+  for (; layers_.size() > mark.layers; layers_.pop_back()) {
+    const auto [box, span, height] = layers_.back();
     std::fill(height_.begin() + span.start, height_.begin() + span.end, height);
     if (box == kNone) continue;
     unplaced_.toggle(box);
@@ -120,7 +120,7 @@ void Outline::set_floor(i32 box, Floor floor) {
 }
 
 void Outline::lay(const Layer& layer, i64 top) {
-  placed_.push_back(layer);
+  layers_.push_back(layer);
   std::fill(height_.begin() + layer.span.start, height_.begin() + layer.span.end, top);
   if (layer.box == kNone) return;
   unplaced_.toggle(layer.box);

@@ -32,7 +32,7 @@ struct Conflict {
 class Outline {
  public:
   struct Mark {
-    std::size_t changes, placed;
+    std::size_t changes, layers;
   };
 
   Outline(const Puzzle& puzzle, Meter& meter);
@@ -44,11 +44,17 @@ class Outline {
   bool raise(const Stretch& valley);            // nothing can
   const Conflict& conflict() const { return conflict_; }
 
-  Mark mark() const { return {changes_.size(), placed_.size()}; }
+  void loosen(i64 capacity) { capacity_ = capacity; }
+
+  Mark mark() const { return {changes_.size(), layers_.size()}; }
   void undo(Mark mark);
 
   Stretch stretch_from(i32 column) const;
-  i64 slack(i32 column) const { return capacity_ - height_[column] - waiting_[column]; }
+  // The share of the capacity that may still be left empty in this column.
+  double slack_share(i32 column) const {
+    return static_cast<double>(capacity_ - height_[column] - waiting_[column]) /
+           static_cast<double>(capacity_);
+  }
   bool is_finished(i32 column) const { return waiting_[column] == 0; }
 
   // The boxes that may be laid on the valley.
@@ -96,7 +102,7 @@ class Outline {
   std::vector<i64> waiting_;   // the bytes of the unplaced boxes in each column
   std::vector<i32> crossing_;  // the unplaced boxes that enter each column from the one before
   std::vector<Change> changes_;
-  std::vector<Layer> placed_;
+  std::vector<Layer> layers_;
   Conflict conflict_{};
 
   std::vector<i32> chosen_;  // scratch

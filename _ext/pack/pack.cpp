@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/sorting.hpp"
 #include "pack/first_fit.hpp"
 #include "pack/solver.hpp"
 
@@ -21,21 +22,35 @@ Offsets offsets_of_empty_blocks(const Problem& problem) {
   return offsets;
 }
 
+// Ties go by the problem's own time, which is finer than the puzzle's columns.
+Order largest_then_earliest(const Problem& problem, const std::vector<i32>& rows) {
+  std::vector<i64> minus_size(problem.blocks()), box_of_row(problem.blocks(), kNone);
+  for (i64 box = 0; i32 row : rows) {
+    minus_size[row] = -problem.size[row];
+    box_of_row[row] = box++;
+  }
+  Order order;
+  for (i64 row : order_by(minus_size, problem.start)) {
+    if (box_of_row[row] != kNone) order.push_back(static_cast<i32>(box_of_row[row]));
+  }
+  return order;
+}
+
 }  // namespace
 
 Packing pack(const Problem& problem, const PackGoal& goal) {
   Meter meter(goal.time_limit);
   const Compressed compressed = compress(problem);
-  Packing packing{offsets_of_empty_blocks(problem)};
-  i64 least = 0;
+  i64 least = 0;  // what any one block needs, an empty one included
   for (i64 block = 0; block < problem.blocks(); ++block) {
-    least = std::max(least, packing.offsets[block] + problem.size[block]);
+    least = std::max(least, std::max<i64>(problem.offset[block], 0) + problem.size[block]);
   }
 
   const i64 unit = compressed.unit;
   const Task task{std::max(goal.target, least) / unit,
                   static_cast<i64>(goal.effort * kWorkPerEffort)};
   const Layout layout = solve(compressed.puzzle, task, meter);
+  Packing packing{offsets_of_empty_blocks(problem)};
   compressed.copy_back(layout.offsets, packing.offsets);
   packing.arena = std::max(least, layout.arena * unit);
   packing.lower_bound = std::max(least, layout.lower_bound * unit);
@@ -47,7 +62,7 @@ std::vector<i64> place_greedy_by_size(const Problem& problem) {
   const Compressed compressed = compress(problem);
   const Puzzle& puzzle = compressed.puzzle;
   Offsets offsets = only_fixed(puzzle), by_block = offsets_of_empty_blocks(problem);
-  fit_in_order(puzzle, rank(puzzle, Ranking::kLargest), offsets, meter, kForever);
+  fit_in_order(puzzle, largest_then_earliest(problem, compressed.rows), offsets, meter, kForever);
   compressed.copy_back(offsets, by_block);
   return by_block;
 }

@@ -25,7 +25,7 @@ struct Packing {
 // problem and goal always give the same layout. Fixed offsets must not clash.
 Packing pack(const Problem& problem, const PackGoal& goal = {});
 
-// Largest first, each in the lowest gap; of equal sizes, the earliest and then the longest.
+// Largest first, each in the lowest gap; of equal sizes, the earliest and then the first row.
 std::vector<i64> place_greedy_by_size(const Problem& problem);
 
 // Two blocks whose fixed offsets make them share a byte while both are live, or nothing.

@@ -11,24 +11,29 @@ namespace {
 
 constexpr Ranking kRankings[] = {Ranking::kArea, Ranking::kEarliest, Ranking::kLongest,
                                  Ranking::kLargest};
+constexpr Ranking kFitRankings[] = {Ranking::kLargest, Ranking::kArea, Ranking::kLongest};
 constexpr int kQuickPasses = std::size(kRankings);
-constexpr int kReweightedPasses = 6;
+constexpr int kReweightedPasses = 3;
 constexpr i64 kFirstWeight = 16;
 
 }  // namespace
 
 bool Passes::has_quick_pass() const { return made_ < kQuickPasses; }
 
-bool Passes::has_pass() const { return made_ <= kQuickPasses + kReweightedPasses; }
+bool Passes::has_pass() const {
+  return made_ < kQuickPasses + first_fit_passes() + kReweightedPasses;
+}
+
+// Unlike the skyline, first fit goes back to fill holes, such as those under fixed boxes.
+int Passes::first_fit_passes() const { return puzzle_.constrained() ? std::size(kFitRankings) : 1; }
 
 void Passes::improve(Layout& best, i64 goal, i64 limit) {
   if (made_ < kQuickPasses) {
     best.keep_if_smaller(puzzle_, skyline_.fill(rank(puzzle_, kRankings[made_])));
-  } else if (made_ == kQuickPasses) {
-    // Unlike the skyline, this goes back to fill holes, such as those under fixed boxes.
+  } else if (const int fit = made_ - kQuickPasses; fit < first_fit_passes()) {
     Offsets offsets = only_fixed(puzzle_);
     const i64 share = meter_.spent() + (limit - meter_.spent()) / 2;
-    if (fit_in_order(puzzle_, rank(puzzle_, Ranking::kLargest), offsets, meter_, share)) {
+    if (fit_in_order(puzzle_, rank(puzzle_, kFitRankings[fit]), offsets, meter_, share)) {
       best.keep_if_smaller(puzzle_, std::move(offsets));
     }
   } else {

@@ -18,6 +18,7 @@ class Passes {
   void improve(Layout& best, i64 goal, i64 limit);
 
  private:
+  int first_fit_passes() const;
   Offsets reweighted_pass(const Layout& best, i64 goal);
   void blame_overflow(const Offsets& offsets, i64 goal);
 

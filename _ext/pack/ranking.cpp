@@ -4,22 +4,22 @@
 #include <bit>
 #include <numeric>
 
-#include "core/sorting.hpp"
-
 namespace planner::packing {
 namespace {
 
-template <class Key>
-Order highest_first(const Puzzle& puzzle, Key key) {
-  std::vector<i64> keys(puzzle.count());
-  std::ranges::transform(puzzle.boxes, keys.begin(), [&](const Box& box) { return -key(box); });
-  const std::vector<i64> order = order_by(keys);
-  return Order(order.begin(), order.end());
-}
-
-// An area can overflow an integer. The bits of a positive float rise with its value.
-i64 area_key(const Box& box) {
-  return std::bit_cast<i32>(static_cast<float>(box.size) * static_cast<float>(box.end - box.start));
+// The bits of a positive float rise with its value. With the box's number below them they make
+// one word, which sorts in place: a million boxes are the packer's peak of memory here.
+template <class Merit>
+Order highest_first(const Puzzle& puzzle, Merit merit) {
+  std::vector<u64> words(puzzle.count());
+  for (i32 box = 0; box < puzzle.count(); ++box) {
+    const auto bits = std::bit_cast<std::uint32_t>(static_cast<float>(merit(puzzle.boxes[box])));
+    words[box] = u64{~bits} << 32 | box;
+  }
+  std::ranges::sort(words);
+  Order order(words.size());
+  std::ranges::transform(words, order.begin(), [](u64 word) { return static_cast<i32>(word); });
+  return order;
 }
 
 }  // namespace
@@ -27,11 +27,13 @@ i64 area_key(const Box& box) {
 Order rank(const Puzzle& puzzle, Ranking ranking) {
   switch (ranking) {
     case Ranking::kArea:
-      return highest_first(puzzle, area_key);
+      return highest_first(puzzle, [](const Box& box) {
+        return static_cast<double>(box.size) * (box.end - box.start);
+      });
     case Ranking::kEarliest:
-      return highest_first(puzzle, [](const Box& box) { return i64{-box.start}; });
+      return highest_first(puzzle, [&](const Box& box) { return puzzle.columns - box.start; });
     case Ranking::kLongest:
-      return highest_first(puzzle, [](const Box& box) { return i64{box.end - box.start}; });
+      return highest_first(puzzle, [](const Box& box) { return box.end - box.start; });
     case Ranking::kLargest:
       break;
   }

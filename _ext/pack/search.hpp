@@ -2,60 +2,54 @@
 #pragma once
 
 #include <optional>
-#include <random>
 #include <vector>
 
-#include "pack/outline.hpp"
+#include "pack/chooser.hpp"
 
 namespace planner::packing {
 
-// Depth first. Each step takes the column that has the fewest ways to be filled and has failed
-// most often, and either lays a box there or refuses it. A failure jumps back over every move that
-// played no part in it.
+// Depth first: each step lays a box on a valley, or else refuses it. A failure jumps back over
+// every step that played no part in it.
 class Search {
  public:
-  enum class Verdict { kFits, kImpossible, kUnknown };
+  enum class Verdict { kPacked, kImpossible, kUnknown };
+
+  // Each time that `conflicts` have been met, the capacity is loosened a little and the search
+  // goes on from where it is, so a tight start still ends in a layout of at most `loosest`.
+  struct Attempt {
+    i64 capacity, loosest, conflicts;
+  };
 
   // Whether the search's memory, which grows with boxes times columns, would be modest.
   static bool can_hold(const Puzzle& puzzle) {
     return i64{puzzle.count()} * puzzle.columns < 1 << 28;
   }
 
-  Search(const Puzzle& puzzle, Meter& meter, u64 seed);
+  Search(const Puzzle& puzzle, Meter& meter, u64 seed)
+      : puzzle_(puzzle),
+        meter_(meter),
+        outline_(puzzle, meter),
+        chooser_(puzzle, outline_, meter, seed) {}
 
-  // Starts again with new preferences, and gives up after so many conflicts or at `limit`.
-  Verdict run(i64 capacity, i64 conflicts, i64 limit);
+  // Starts afresh with new preferences. kImpossible is a proof about `attempt.capacity`.
+  Verdict run(const Attempt& attempt, i64 limit);
 
-  Offsets offsets() const { return outline_.offsets(); }  // after kFits
+  Offsets offsets() const { return outline_.offsets(); }  // after kPacked
 
  private:
-  struct Move {
-    Stretch valley;
-    i32 box;      // kNone to raise the valley
-    bool forced;  // no other move is left to try
-  };
   struct Step {
     Move move;
     Outline::Mark before;
     Span cause;  // of the failures under this step so far
   };
 
-  void draw_preferences();
-  std::optional<Move> choose_move();
-  i32 choose_box(const Stretch& valley, i32 column) const;
   Step* jump_back();
 
   const Puzzle& puzzle_;
   Meter& meter_;
   Outline outline_;
-  std::mt19937_64 random_;
+  Chooser chooser_;
   std::vector<Step> path_;
-  std::vector<double> blame_;       // for each column: its recent conflicts
-  std::vector<double> preference_;  // for each box
-  std::vector<i32> ways_;           // scratch
-  double slack_weight_ = 0;
-  double fit_ = 0;
-  i64 capacity_ = 0;
 };
 
 }  // namespace planner::packing

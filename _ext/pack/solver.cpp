@@ -17,7 +17,7 @@ namespace {
 constexpr i32 kHugePuzzle = 200'000;  // boxes
 constexpr double kNegligibleGap = 0.0005;
 constexpr double kGapWorthFullEffort = 0.01;
-constexpr double kLeastShareOfEffort = 0.05;
+constexpr double kLeastShareOfEffort = 0.2;
 
 // One shape of part, with every place where it occurs: repeated steps are solved once.
 class Piece {

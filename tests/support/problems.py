@@ -86,3 +86,11 @@ def mirrored(trace, seed=0):
     rows = np.random.default_rng(seed).permutation(len(buffers))
     start, end = buffers.end.max() - buffers.end[rows], buffers.end.max() - buffers.start[rows]
     return from_columns(start, end, buffers.size[rows], name=f"{trace.name}-mirrored")
+
+
+def chained(trace, times):
+    """The problem repeated, each copy beginning before the last has ended: many equal peaks."""
+    buffers = trace.buffers
+    shift = np.arange(times)[:, None] * (np.ptp(buffers.start) * 9 // 10)
+    start, end = (buffers.start + shift).ravel(), (buffers.end + shift).ravel()
+    return from_columns(start, end, np.tile(buffers.size, times), name=f"{trace.name}-chained")
