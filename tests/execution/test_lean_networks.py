@@ -17,8 +17,8 @@ def images(batch, side):
     return lambda: torch.randn(batch, 3, side, side, requires_grad=True)
 
 
-def tokens():
-    return torch.randint(200, (4, 64))
+def tokens(batch=4):
+    return torch.randint(200, (batch, 64))
 
 
 class Pretrained(torch.nn.Module):
@@ -65,7 +65,7 @@ CASES = [
     case("bert", partial(Pretrained, "bert"), tokens, budget="60%", slow=True),
     *(case(kind.__name__, kind, images(4, 16)) for kind in AWKWARD),
     case("resnet20", partial(networks.resnet, 20), images(64, 32), budget="60%", device="cuda"),
-    case("gpt2", partial(Pretrained, "gpt2"), tokens, budget="80%", device="cuda"),
+    case("gpt2", partial(Pretrained, "gpt2"), partial(tokens, 128), budget="60%", device="cuda"),
     *(case(kind.__name__, kind, images(4, 16), device="cuda") for kind in AWKWARD[-3:]),
 ]
 every_network = pytest.mark.parametrize(("build", "batch", "budget", "device"), CASES)

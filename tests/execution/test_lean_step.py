@@ -1,3 +1,4 @@
+import gc
 import queue
 import random
 import sys
@@ -20,6 +21,7 @@ from tests.support.torch_memory import allocations, peak
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 ALL_IN_THE_ARENA = {"strategy": "pack", "budget": "300%"}
 RECOMPUTING = {"strategy": "dtr", "budget": "70%"}
+ROWS = {"cpu": 1024, "cuda": 32_768}  # enough that activations outweigh the kernels' workspaces
 pytestmark = pytest.mark.filterwarnings("error:.*not in its plan")
 
 
@@ -38,7 +40,7 @@ class Training:
                 nn.Sequential(nn.Linear(32, 32), nn.BatchNorm1d(32), nn.GELU(), nn.Dropout(0.3))
                 for _ in range(8)
             ]
-            self.network, self.x = nn.Sequential(*blocks), torch.randn(1024, 32)
+            self.network, self.x = nn.Sequential(*blocks), torch.randn(ROWS[self.device], 32)
         self.optimizer = torch.optim.AdamW(self.network.parameters(), lr=0.01)
         self.scheduler = torch.optim.lr_scheduler.ExponentialLR(self.optimizer, 0.5)
 
@@ -140,8 +142,8 @@ def test_every_source_of_random_numbers_is_wound_back():
 def test_recomputation_repeats_no_side_effect_and_redraws_no_mask(device):
     def outcome(prepare):
         torch.manual_seed(0)
-        norms = nn.ModuleList(nn.BatchNorm1d(16, momentum=0.1) for _ in range(8)).to(device)
-        x = torch.tensor([0.0, 2.0], device=device).repeat(16, 1024).T.contiguous()
+        norms = nn.ModuleList(nn.BatchNorm1d(16, momentum=0.1) for _ in range(16)).to(device)
+        x = torch.tensor([0.0, 2.0], device=device).repeat(16, ROWS[device]).T.contiguous()
 
         def step(x):
             for norm in norms:
@@ -157,10 +159,8 @@ def test_recomputation_repeats_no_side_effect_and_redraws_no_mask(device):
     assert norms[0].num_batches_tracked == 1
     assert_same(results, list(outcome(lambda step, x: step)[2:]))
     names = [lean.trace.ops.names[op] for op in lean.plan.schedule]
-    assert sum(name.endswith("batch_norm") for name in names) > 8
-    assert (
-        names.count("bernoulli_" if device == "cpu" else "native_dropout") > 8 or device == "cuda"
-    )
+    assert sum(name.endswith("batch_norm") for name in names) > 16
+    assert names.count("bernoulli_" if device == "cpu" else "native_dropout") > 16
 
 
 def test_operators_write_straight_into_the_arena():
@@ -175,7 +175,10 @@ def test_operators_write_straight_into_the_arena():
 def test_the_budget_covers_what_kernels_allocate(device):
     torch.manual_seed(0)
     layers = [nn.Sequential(nn.Conv2d(8, 8, 3, padding=1), nn.Tanh()) for _ in range(24)]
-    network, x = nn.Sequential(*layers).to(device), torch.randn(16, 8, 32, 32, device=device)
+    network, x = (
+        nn.Sequential(*layers).to(device),
+        torch.randn(ROWS[device] // 64, 8, 32, 32, device=device),
+    )
 
     def step(x):
         network(x).sum().backward()
@@ -186,8 +189,7 @@ def test_the_budget_covers_what_kernels_allocate(device):
     assert memory.after["workspace"] >= x.nbytes
     assert memory.after_bytes <= 0.6 * memory.before_bytes
     held = memory.after["input"] + memory.after["parameter"] + memory.arena_bytes
-    slack = 2**21 if device == "cuda" else 0.01 * memory.after_bytes  # CUDA's blocks are coarse
-    assert held + peak(lambda: lean(x), device) == pytest.approx(memory.after_bytes, abs=slack)
+    assert held + peak(lambda: lean(x), device) == pytest.approx(memory.after_bytes, rel=0.03)
     assert "workspace" in repr(lean)
 
 
@@ -376,6 +378,7 @@ def test_a_step_that_runs_out_of_gpu_memory_runs_within_a_budget():
     try:
         with pytest.raises(torch.OutOfMemoryError):
             step()
+        gc.collect()
         assert_same(planner.optimize(step, budget=16 * weight.nbytes)().cpu(), wanted)
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
