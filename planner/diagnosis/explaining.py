@@ -19,6 +19,7 @@ from planner.formats.loading import load
 from planner.formats.snapshot import NoLifetimesError
 
 _FRAGMENTED_FROM = 0.1  # the share of the peak reserved that is never live
+_FINAL_ONLY = "Without a usable history, neither the peak nor what would lower it can be known."
 
 
 def load_any_state(path: StrPath, device: str | None = None) -> Trace:
@@ -102,12 +103,9 @@ def explain(
         growth=growth,
         baseline_bytes=None if final_only else search.current.peak_reserved,
         remedies=found,
-        verdict=_FINAL_ONLY if final_only else finding + _leak(growth) + _advice(found),
+        verdict=_FINAL_ONLY if final_only else finding + _leak(growth) + _advice(search, found),
         notes=notes,
     )
-
-
-_FINAL_ONLY = "Without a usable history, neither the peak nor what would lower it can be known."
 
 
 def _room_at(failure: Events, state: HeapState, model: TorchModel, capacity: int | None) -> int:
@@ -150,9 +148,11 @@ def _leak(growth: Growth | None) -> str:
     return f" {worst.source} keeps {format_bytes(worst.bytes_per_iteration)} more each iteration."
 
 
-def _advice(found: list[Remedy]) -> str:
-    if found[0].fits is not False:
+def _advice(search: Search, found: list[Remedy]) -> str:
+    if search.capacity is None or search.current.survived:
         return ""
+    if found[0].fits:
+        return " Other settings make it fit."
     if found[1].fits:
         return " No setting makes it fit, but a static plan does."
     if found[2].fits:

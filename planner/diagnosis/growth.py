@@ -9,6 +9,7 @@ from planner.diagnosis.timeline import Timeline
 _MIN_ITERATIONS = 3
 _MIN_SPAN = 0.55  # of all allocations, between a marker's first use and its last
 _MAX_UNEVENNESS = 3  # between an iteration's length and the median
+_MIN_LIKENESS = 0.8  # of an iteration's allocations, those whose site the one before has too
 _MAX_MARKERS_TRIED = 100
 _MAX_SAMPLES = 64
 
@@ -29,14 +30,21 @@ def iteration_starts(timeline: Timeline) -> Column | None:
     markers = markers[markers != 0]
     for marker in markers[np.lexsort((first[markers], count[markers]))][:_MAX_MARKERS_TRIED]:
         uses = np.flatnonzero(site == marker)
-        lengths = np.diff(uses)
-        typical = np.sort(lengths)[len(lengths) // 2]
-        if typical / _MAX_UNEVENNESS <= lengths.min() <= lengths.max() <= typical * _MAX_UNEVENNESS:
+        if _divides_into_like_parts(site, uses):
             within = (last >= uses[1]) & (first <= uses[-1]) & (count > 0)
             outside = (count > 0) & ((last < uses[0]) | (first > uses[-1]))
             sites = np.flatnonzero(within) - 1, np.flatnonzero(outside) - 1
             return None if timeline.sources.is_inner_loop(*sites) else start[births[uses]]
     return None
+
+
+def _divides_into_like_parts(site: Column, cuts: Column) -> bool:
+    lengths = np.diff(cuts)
+    typical = np.sort(lengths)[len(lengths) // 2]
+    if lengths.min() < typical / _MAX_UNEVENNESS or lengths.max() > typical * _MAX_UNEVENNESS:
+        return False
+    last, before = site[cuts[-2] : cuts[-1]], site[cuts[-3] : cuts[-2]]
+    return bool(np.isin(last, before).mean() >= _MIN_LIKENESS)
 
 
 def find_growth(timeline: Timeline, count: int) -> Growth | None:

@@ -15,6 +15,8 @@ from planner.diagnosis.tuning import ready_to_paste
 from planner.strategies.registry import choose
 from planner.strategies.solving import attempt, make_request
 
+Name = Literal["static plan", "recomputation"]
+
 # An explanation should take about as long as reading its file, so its searches are short.
 _SEARCH_STEPS = 2_500_000
 _MAX_PACKED_BUFFERS = 50_000
@@ -44,12 +46,12 @@ def static_plan(search: Search, failure: Events | None) -> Remedy:
     """`failure` is a recorded request that the plan must serve as well."""
     trace = search.model.trace
     if len(trace.buffers) > _MAX_PACKED_BUFFERS:
-        bound = int(search.model.load.max())
+        bound = trace.lower_bound_bytes() if trace.ops else int(search.model.load.max(initial=0))
         if failure is not None:
             buffers, time = trace.buffers, failure.time[0]
             held = buffers.size[(buffers.start <= time) & (time < buffers.end)].sum()
             bound = max(bound, int(held + failure.size[0]))
-        detail = "at best, since this is the live peak; planner compare makes a plan"
+        detail = "at best, since this is a lower bound; planner compare makes a plan"
         return _remedy("static plan", search, round_up(bound, trace.alignment), detail)
     if failure is not None:
         trace = _with_request(trace, int(failure.time[0]), int(failure.size[0]))
@@ -75,9 +77,6 @@ def _with_request(trace: Trace, time: int, size: int) -> Trace:
         end=np.append(old.end, time + 1),
     )
     return replace(trace, buffers=buffers, history=None)
-
-
-Name = Literal["static plan", "recomputation"]
 
 
 def _planned(name: Name, search: Search, trace: Trace, strategy: str, budget: int | None) -> Remedy:

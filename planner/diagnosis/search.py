@@ -27,7 +27,7 @@ class Search:
     def __init__(
         self, model: TorchModel, capacity: int | None, failure: int | None, jobs: int | None = None
     ) -> None:
-        self.model, self._given_capacity, self._failure, self._jobs = model, capacity, failure, jobs
+        self.model, self._given_capacity, self.failure, self._jobs = model, capacity, failure, jobs
         self.own = model.own_settings
         limit = min(model.recorded_limits) if capacity is None else capacity
         self.capacity = None if limit == UNLIMITED else limit
@@ -52,7 +52,7 @@ class Search:
     def _run(self, settings: Settings, limits: Limits, detail: Detail) -> Outcome:
         keep_start = settings == self.own
         return self.model.run(
-            settings, limits, failure=self._failure, keep_start=keep_start, detail=detail
+            settings, limits, failure=self.failure, keep_start=keep_start, detail=detail
         )
 
     def explore(self, max_runs: int) -> None:

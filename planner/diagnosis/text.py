@@ -222,7 +222,11 @@ def _recommendation(shown: Tuning) -> Iterator[str]:
         f"With {which}, the smallest capacity at which the run survives is {smallest}."
     )
     if shown.smallest_capacity_settings != best.settings:
-        yield f"This brings that down to {_exactly(shown.smallest_capacity_bytes)}:"
+        least = _exactly(shown.smallest_capacity_bytes)
+        if shown.smallest_capacity_settings == current.settings:
+            yield _paragraph(f"The current settings survive in {least}, with retries.")
+            return
+        yield f"This survives in as little as {least}:"
         yield _export(shown.smallest_capacity_settings)
 
 

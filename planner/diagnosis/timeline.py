@@ -28,17 +28,15 @@ class Timeline:
             self.sources = SourceLines(model.history, model.trace.buffers)
         else:
             self.sources = Operators(model.trace, model.workload.buffer)
-        self.first = 0 if model.history or not len(self.requests.start) else self._earliest()
+        starts = self.requests.start
+        self.first = int(starts.min()) if len(starts) and not model.history else 0
         self.last = self.history.finish - 1
-
-    def _earliest(self) -> int:
-        return int(self.requests.start.min())
 
     @cached_property
     def step_times(self) -> Column:
         """The time of each step of the workload's order."""
         order, requests = self.model.workload.order, self.requests
-        return np.concatenate([requests.start, requests.end[::-1]])[order]
+        return np.concatenate([requests.start, requests.end[::-1]])[order]  # ~r counts from the end
 
     def find(self, at: int | str | None) -> tuple[str, int]:
         """The name and the time of a point. The default is the last failure, or else the peak."""

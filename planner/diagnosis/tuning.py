@@ -100,6 +100,8 @@ def caveats(search: Search, given_capacity: int | None) -> Iterator[str]:
             yield "the failed request fits in that, so something else took memory from the device"
     if model.fatal_failure is not None:
         yield "the recording ends at its failed request, and the rest of the run may need more"
+    elif search.failure is not None:
+        yield "the program carried on after this failed request, so it may not have needed it"
     elif model.history and (failures := len(model.history.events.of(Action.oom).time)):
         yield f"failed requests that the program got over are not counted (there are {failures:,})"
 

@@ -10,7 +10,7 @@ import numpy as np
 from planner._native.snapshot import Snapshot
 from planner.core.columns import Lists, column
 from planner.core.errors import InputError, quote
-from planner.core.history import Allocations, Events, Frame, History, Segments
+from planner.core.history import Action, Allocations, Events, Frame, History, Segments
 from planner.core.tables import Buffers
 from planner.core.trace import Trace
 from planner.core.units import format_bytes
@@ -82,6 +82,10 @@ class _Device:
     def fault(self) -> str | None:
         serious = self.rebuilt["unfreed_bytes"] > _TOLERATED_CONTRADICTION * self.peak
         return self.missing_history or (self.contradiction if serious else None)
+
+    def __str__(self) -> str:
+        failed = Action.oom in Events(*self.rebuilt["events"]).action
+        return f"{self.name} ({format_bytes(self.peak)}{', ran out of memory' if failed else ''})"
 
     def notes(self) -> Iterator[str]:
         if self.partial:
@@ -169,8 +173,7 @@ def _read(file: InputFile, wanted: str | None) -> Trace:
     device = devices.pop(index)
     notes = []
     if devices and wanted is None:
-        others = ", ".join(f"{d.name} ({format_bytes(d.peak)})" for d in devices.values())
-        notes.append(f"using {device.name} ({format_bytes(device.peak)}); --device picks {others}")
+        notes.append(f"using {device}; --device picks {', '.join(map(str, devices.values()))}")
     if device.fault:
         refusal = NoLifetimesError(f"{device.fault}. {_HOW_TO_RECORD}")
         final = _Device(snapshot, index, use_history=False)

@@ -146,6 +146,11 @@ def test_growth_is_found_without_frames(tmp_path):
     assert (growth.iterations, growth.held_bytes_per_iteration) == (10, 3 * MiB)
 
 
+def test_a_size_that_recurs_by_chance_does_not_mark_iterations():
+    rows = [(512 if time % 10 == 0 else 1024 + time, time, 30) for time in range(30)]
+    assert explain(spans(*rows)).growth is None
+
+
 def test_a_loop_over_parameters_is_not_taken_for_iterations(tmp_path):
     step = ("/env/site-packages/torch/optim/optimizer.py", 1, "wrapper"), ("main.py", 1, "main")
     shown = iterating(tmp_path, 3 * MiB, lambda row: frames(("adam.py", row % 3 + 1, "f"), *step))

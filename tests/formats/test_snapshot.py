@@ -119,11 +119,12 @@ def test_a_release_is_forced_only_if_the_request_itself_made_it(tmp_path):
 
 def test_the_default_device_has_the_highest_peak(tmp_path):
     traces = [[entry("alloc", 0, size), *freed(0, size)] for size in (512, 0, 4096)]
+    traces[0].append({"action": "oom", "size": 512})
     traces[1] = []
     path = written(tmp_path, {"segments": [], "device_traces": traces})
     trace = planner.load(path)
     assert (trace.device, trace.live_bytes) == ("cuda:2", 4096)
-    assert "cuda:0" in trace.notes[0]
+    assert "cuda:0 (512 B, ran out of memory)" in trace.notes[0]
     assert planner.load(path, "0").live_bytes == 512
     with pytest.raises(planner.InputError, match="no device 'cuda:1', only cuda:0, cuda:2"):
         planner.load(path, "cuda:1")
