@@ -12,14 +12,21 @@ namespace planner {
 struct Annealing {
   i64 budget = 0;
   i64 work = 0;
-  double price = 0;     // a first guess, in nanoseconds per byte
-  double heat = 1;      // 1 reshapes the schedule; less stays closer to it
+  double price = 0;  // a first guess, in nanoseconds per byte
+  double heat = 1;   // 1 reshapes the schedule; less stays closer to it
+  double softness = 1;
   i64 good_enough = 0;  // a cost at which to stop
   std::chrono::steady_clock::time_point deadline = std::chrono::steady_clock::time_point::max();
 };
 
+// A schedule with the prices that the search had learnt when it met it; none at first.
+struct Priced {
+  Candidate schedule;
+  std::vector<double> prices = {};
+};
+
 // The best schedule met, which is no worse than the start.
-Candidate anneal(const StorageGraph& graph, const std::vector<int>& start,
-                 const Annealing& settings, Dice& dice);
+Priced anneal(const StorageGraph& graph, const Priced& start, const Annealing& settings,
+              Dice& dice);
 
 }  // namespace planner

@@ -223,8 +223,8 @@ CutSchedule cut_at_peak(const StorageGraph& graph, i64 budget, i64& work) {
     if (over.bytes <= under.bytes) break;
     price = (under.cost - over.cost) / (over.bytes - under.bytes);
   }
-  const bool nearer_over = over.bytes - budget < budget - under.bytes;
-  return {remake_on_demand(graph, at + 1, (nearer_over ? over : under).dropped), price,
+  return {remake_on_demand(graph, at + 1, over.dropped),
+          remake_on_demand(graph, at + 1, under.dropped), price,
           work > 0 && under.bytes <= budget ? over.cost + price * (over.bytes - budget) : 0};
 }
 

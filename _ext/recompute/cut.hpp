@@ -16,8 +16,8 @@ struct Floor {
 Floor memory_floor(const StorageGraph& graph);
 
 struct CutSchedule {
-  std::vector<int> steps;
-  double price = 0;       // nanoseconds that one more byte at the peak would save
+  std::vector<int> over, under;  // the steps of the nearest choice on each side of the budget
+  double price = 0;              // nanoseconds that one more byte at the peak would save
   double least_cost = 0;  // about what any schedule must pay to bring that peak within the budget
 };
 

@@ -26,8 +26,17 @@ Moves::Moves(const StorageGraph& graph, Timeline& timeline, const Pressure& pres
     if (storage.producer == kNone || !storage.size) continue;
     if (!graph.can_repeat(storage.producer, storage.producer + 1)) continue;
     // Large storages matter more, so they are drawn more often.
-    evictable_.insert(evictable_.end(), 1 + 6 * std::sqrt(storage.size * count / bytes), s);
+    evictable_.insert(evictable_.end(), 1 + 5 * std::sqrt(storage.size * count / bytes), s);
   }
+}
+
+bool Moves::try_one() {
+  unread_.clear();
+  double draw = dice_.uniform();
+  if ((draw -= 0.04) < 0) return hold();
+  if ((draw -= 0.02) < 0) return hoist();
+  if ((draw -= 0.015) < 0) return exchange();
+  return evict();
 }
 
 bool Moves::evict() {
@@ -36,8 +45,12 @@ bool Moves::evict() {
   const int storage = evictable_[dice_.below(evictable_.size())];
   const auto& events = timeline_.events(storage);
   if (events.size() < 2) return false;
-  const int gap = dice_.below(events.size() - 1);
-  if (events[gap + 1].writes()) return false;
+  return evict_after(storage, dice_.below(events.size() - 1), false);
+}
+
+bool Moves::evict_after(int storage, int gap, bool regardless) {
+  const auto& events = timeline_.events(storage);
+  if (gap < 0 || gap + 1 >= std::ssize(events) || events[gap + 1].writes()) return false;
   const int op = graph_.storages[storage].producer, after = events[gap].run;
   int target = events[gap + 1].run;
   if (timeline_[target].stage > graph_.ops[op].last_stage) target = graph_.ops[op].last_stage;
@@ -45,13 +58,13 @@ bool Moves::evict() {
     for (int back = dice_.exponential() * 2; back >= 0; --back)
       target = timeline_.predecessor(target);
   }
-  if (!timeline_.precedes(after, target)) return false;
+  if (!timeline_.precedes(after, target) || timeline_[target].stage <= op) return false;
 
   // Where nothing has read the copy yet, the repeat that made it only moves.
   const bool moves = events[gap].writes() && timeline_.is_repeat(after);
   double worth = graph_.storages[storage].size * pressure_.relief(after, target);
-  worth = worth * 1.4 - (moves ? 0 : graph_.ops[op].cost);
-  const bool bold = dice_.chance(moves ? 0.2 : 0.01);
+  worth = worth * 1.8 - (moves ? 0 : graph_.ops[op].cost);
+  const bool bold = regardless || dice_.chance(moves ? 0.15 : 0.01);
   if (worth <= 0 && !bold) return false;
   begin_plan(target);
   const double limit = bold ? kNoLimit : worth;
@@ -70,6 +83,36 @@ bool Moves::hold() {
   if (repeats.empty()) return false;
   erase(repeats[dice_.below(repeats.size())]);
   tidy(dice_.chance(0.8));
+  return true;
+}
+
+// Under a tight budget neither half of this is accepted alone.
+bool Moves::exchange() {
+  timeline_.work += kDrawWork;
+  const auto& repeats = timeline_.repeats();
+  if (repeats.empty()) return false;
+  const int run = repeats[dice_.below(repeats.size())];
+  const auto made = graph_.writes(timeline_[run].op);
+  const int held = made[dice_.below(made.size())];
+  const int from = timeline_.events(held)[timeline_.events_before(held, run) - 1].run;
+  erase(run);
+  tidy(dice_.chance(0.8));
+
+  // The other storage is one that the removed repeats read, or any that is held at the same time.
+  const bool nearby = !unread_.empty() && dice_.chance(0.5);
+  const int first = timeline_[from].stage, stages = timeline_[run].stage - first + 1;
+  const int during = dice_.chance(0.5) ? run : first + dice_.below(stages);
+  i64 owed = graph_.storages[held].size;
+  for (int tries = 20; tries > 0 && owed > 0; --tries) {
+    timeline_.work += kDrawWork;
+    const auto& pool = nearby ? unread_ : evictable_;
+    const int other = pool[dice_.below(pool.size())];
+    const auto& storage = graph_.storages[other];
+    if (other == held || storage.producer == kNone) continue;
+    if (4 * storage.size < owed || storage.size > 4 * graph_.storages[held].size) continue;
+    if (evict_after(other, timeline_.events_before(other, during) - 1, true))
+      owed -= storage.size * 1.5;
+  }
   return true;
 }
 
@@ -180,6 +223,7 @@ int Moves::insert(int op, int before) {
 void Moves::erase(int run) {
   timeline_.erase(run);
   for (const auto& read : graph_.reads(timeline_[run].op)) {
+    unread_.push_back(read.storage);
     const int before = timeline_.events_before(read.storage, run);
     if (before && timeline_.events(read.storage)[before - 1].writes()) {
       suspect(timeline_.events(read.storage)[before - 1].run);

@@ -13,16 +13,20 @@ class Moves {
  public:
   Moves(const StorageGraph& graph, Timeline& timeline, const Pressure& pressure, Dice& dice);
 
+  bool try_one();
   // Each returns false, having edited nothing, if what it drew is impossible or unpromising.
-  bool evict();  // free a storage between two uses, and remake it for the second
-  bool hold();   // remove a repeat, so that the earlier copy is held instead
-  bool hoist();  // run a repeat earlier
+  bool evict();     // free a storage between two uses, and remake it for the second
+  bool hold();      // remove a repeat, so that the earlier copy is held instead
+  bool hoist();     // run a repeat earlier
+  bool exchange();  // hold one storage and evict others in its place
 
  private:
   struct Step {
     int op;
     int replaces;  // a later repeat of the operator, or kNone
   };
+
+  bool evict_after(int storage, int event, bool regardless);
 
   void begin_plan(int target);
   double plan_inputs(int op, double limit);
@@ -41,6 +45,7 @@ class Moves {
   const Pressure& pressure_;
   Dice& dice_;
   std::vector<int> evictable_;
+  std::vector<int> unread_;  // what the repeats erased by this move used to read
 
   std::vector<Step> plan_;  // repeats to put before `target_`, in order
   std::vector<char> planned_;

@@ -2,14 +2,16 @@
 
 namespace planner {
 
-Pressure::Pressure(Timeline& timeline, i64 budget, double price, double grain)
+Pressure::Pressure(Timeline& timeline, i64 budget, double price, double grain,
+                   std::vector<double> weights)
     : timeline_(timeline),
       budget_(budget),
       first_price_(price),
       grain_(grain),
-      weights_(timeline.windows().size(), price * 0.3),
-      relief_(weights_.size() + 1),
-      strain_(weights_.size() + 1) {
+      weights_(std::move(weights)),
+      relief_(timeline.windows().size() + 1),
+      strain_(relief_.size()) {
+  weights_.resize(timeline.windows().size(), price * 0.3);
   for (const auto& window : timeline.windows()) {
     overflows_.push_back(overflow(overflows_.size(), window.entry, window.peak()));
   }

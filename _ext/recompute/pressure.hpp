@@ -12,7 +12,8 @@ namespace planner {
 class Pressure {
  public:
   // `price` is a first guess in nanoseconds per byte, and `grain` a typical storage's size.
-  Pressure(Timeline& timeline, i64 budget, double price, double grain);
+  Pressure(Timeline& timeline, i64 budget, double price, double grain, std::vector<double> weights);
+  const std::vector<double>& weights() const { return weights_; }
 
   // The price sets in gradually over this many bytes on either side of the budget.
   void soften(double bytes) { softness_ = std::max(bytes, 0.5); }

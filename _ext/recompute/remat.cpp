@@ -13,7 +13,7 @@ namespace {
 using Clock = std::chrono::steady_clock;
 
 constexpr i64 kCutWork = 30'000'000, kOnlineWork = 8'000'000;
-constexpr double kNearEnough = 1.002;  // times the cut's estimate of the least cost
+constexpr double kNearEnough = 1.0005;  // times the cut's estimate of the least cost
 
 // A small graph has few schedules to try. Past the middle range, work grows with the graph.
 i64 default_work(const StorageGraph& model) {
@@ -33,6 +33,7 @@ class Search {
     if (fits()) return;
     i64 cut_work = kCutWork;
     cut_ = cut_at_peak(model, settings_.budget, cut_work);
+    consider(measured(model, cut_.under));
     settings_.price = cut_.price;
     settings_.good_enough = cut_.least_cost * kNearEnough;
   }
@@ -62,14 +63,40 @@ class Search {
     }
   }
 
-  void anneal_cut(double share) { anneal_from(cut_.steps, share, 1); }
-  void anneal_best(double share, double heat) { anneal_from(best_.steps, share, heat); }
+  // Many short runs and a few long ones, each at its own heat. `fresh` is the share of them that
+  // starts from the cut rather than from the best schedule.
+  void explore(double share, double fresh) {
+    double left = work_ * share;
+    const double shortest = 5000 * model_.finish() + 4e6;
+    while (left > 0 && !finished()) {
+      double work = shortest * (fits() ? 1 : 4);
+      while (dice_.chance(0.3)) work *= 2;
+      if (2 * work > left) work = left;
+      left -= work;
+      settings_.work = work;
+      settings_.heat = 0.3 * (1 << dice_.below(5));
+      settings_.softness = 0.25 * (1 << dice_.below(6));
+      Priced start{best_};
+      const bool anew = dice_.chance(fresh) || !explored_;
+      if (anew) {
+        start.schedule.steps = dice_.chance(0.5) ? cut_.over : cut_.under;
+      } else if (dice_.chance(0.5)) {
+        start.prices = prices_;
+        for (double& price : start.prices) price *= 0.5;
+      }
+      explored_ = true;
+      Priced result = anneal(model_, start, settings_, dice_);
+      if (result.schedule.rank(settings_.budget) < best_.rank(settings_.budget))
+        prices_ = result.prices;
+      consider(std::move(result.schedule));
+    }
+  }
 
-  void anneal_from(const std::vector<int>& start, double share, double heat) {
+  void anneal_from(std::vector<int> start, double heat) {
     if (finished()) return;
-    settings_.work = work_ * share;
-    settings_.heat = heat;
-    consider(anneal(model_, start, settings_, dice_));
+    settings_.work = work_;
+    settings_.heat = settings_.softness = heat;
+    consider(anneal(model_, {{std::move(start)}}, settings_, dice_).schedule);
   }
 
  private:
@@ -79,6 +106,8 @@ class Search {
   double work_;
   CutSchedule cut_;
   Candidate best_;
+  std::vector<double> prices_;
+  bool explored_ = false;
 };
 
 }  // namespace
@@ -86,24 +115,22 @@ class Search {
 std::vector<i64> remat(const Graph& graph, const StorageGraph& model, const RematGoal& goal,
                        const std::vector<Column>& rivals) {
   Search search(model, goal);
-  search.anneal_cut(0.3);
-  search.anneal_cut(0.3);
+  search.explore(0.35, 0.8);
   for (Column schedule : rivals) search.consider(schedule);
   search.consider_online(graph);
-  search.anneal_best(0.4, 1);
+  search.explore(1 - 0.35, 0.2);
   return search.schedule();
 }
 
 std::vector<i64> adjust(const StorageGraph& model, const RematGoal& goal, Column schedule) {
   Search search(model, goal);
-  search.anneal_from(model.without_views(schedule), 1, 0.3);
+  search.anneal_from(model.without_views(schedule), 0.3);
   return search.schedule();
 }
 
 i64 least_reached(const StorageGraph& model) {
   Search search(model, {.budget = 0, .effort = 0.01});
-  search.consider(checkpoint(model, 0));
-  search.anneal_best(1, 1);
+  search.anneal_from(checkpoint(model, 0).steps, 1);
   return search.peak();
 }
 

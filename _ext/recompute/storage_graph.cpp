@@ -34,7 +34,7 @@ StorageGraph::StorageGraph(const Graph& graph, i64 unit)
     : ops(graph.ops() + 1), storages(graph.buffers()) {
   const std::vector<i64> deadlines = repeat_deadlines(graph);
   for (int op = 0; op < finish(); ++op) {
-    ops[op].cost = graph.cost[op];
+    ops[op].cost = std::max<i64>(graph.cost[op], 1);
     ops[op].deadline = ops[op].last_stage = deadlines[op];
   }
   for (i64 b = 0; b < graph.buffers(); ++b) {

@@ -32,7 +32,7 @@ class StorageGraph {
   };
 
   struct Op {
-    i64 cost = 0;
+    i64 cost = 0;      // at least 1, so that no repeat is made for nothing
     i64 made = 0;      // bytes of its outputs
     i64 arriving = 0;  // bytes of the sources that start at its first run
     int deadline = 0;  // as `repeat_deadlines` gives it

@@ -19,7 +19,7 @@ Timeline::Timeline(const StorageGraph& graph, const std::vector<int>& steps)
       view_costs_(graph.storages.size(), kNone),
       view_seen_(graph.ops.size(), kNone),
       storage_touched_(graph.storages.size()) {
-  const int stages_per_window = std::max(1.0, std::sqrt(graph.finish()) * 0.25);
+  const int stages_per_window = std::max(1.0, std::sqrt(graph.finish()) * 0.2);
   const int windows = graph.finish() / stages_per_window + 1;
   members_.resize(windows);
   windows_.resize(windows);

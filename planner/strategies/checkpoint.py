@@ -10,7 +10,7 @@ class CheckpointOptions(Options, frozen=True, kw_only=True):
     segment_size: ByteCount | None = None  # the most that one segment saves for the backward pass
 
 
-def _run(request: Request, options: CheckpointOptions) -> Planned:
+def plan_checkpoints(request: Request, options: CheckpointOptions) -> Planned:
     scheduler = scheduler_for(request)
     return fit(request, lambda limit: scheduler.checkpoint(limit, options.segment_size or 0))
 
@@ -19,6 +19,6 @@ CHECKPOINT = Strategy(
     "checkpoint",
     "recompute",
     "Keep the boundaries of segments and run each segment again, searching their size.",
-    _run,
+    plan_checkpoints,
     CheckpointOptions,
 )

@@ -1,18 +1,18 @@
 """MegEngine's static eviction pass, with its threshold tightened until the plan fits."""
 
-import time
-from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Annotated, Literal
 
 import msgspec
 import numpy as np
 
-from planner._native import eviction, lifetimes
+from planner._native import eviction
 from planner.core.columns import NONE, Column
 from planner.core.trace import Trace
 from planner.core.units import format_bytes
-from planner.strategies.floor import size_unit, target_bytes
+from planner.strategies.fitting import Deadline, fit, live_bytes
+from planner.strategies.floor import size_unit
 from planner.strategies.options import ByteCount, Options
 from planner.strategies.pack import pack_schedule
 from planner.strategies.strategy import Planned, Request, Strategy
@@ -62,62 +62,48 @@ def evict(request: Request, options: DtrOptions, threshold: int) -> Column | Non
     return schedule if len(schedule) else None
 
 
-def _schedules(request: Request, options: DtrOptions, first_threshold: int) -> Iterator[Column]:
-    """Ever tighter, because the pass ignores fragmentation and may overshoot its threshold."""
-    began, thrashed = time.monotonic(), 0
-    for share in _TIGHTENING:
-        schedule = evict(request, options, int(first_threshold * share))
-        thrashed += schedule is None
-        if schedule is not None:
-            yield schedule
-        if thrashed == 2 or time.monotonic() - began > (request.time_limit or np.inf):
-            return
+def _tighten(request: Request, options: DtrOptions) -> Planned:
+    deadline = Deadline(request)
+
+    def within(limit: int) -> Column:
+        """Ever tighter, because the pass may overshoot its threshold."""
+        highest = options.eviction_threshold
+        first = limit + 1 if highest is None else min(limit + 1, highest)
+        smallest, thrashed = request.trace.recorded_schedule, 0
+        for share in _TIGHTENING:
+            schedule = evict(request, options, int(first * share))
+            if schedule is None:
+                thrashed += 1
+            elif live_bytes(request, schedule) <= limit:
+                return schedule
+            else:
+                smallest = min(smallest, schedule, key=partial(live_bytes, request))
+            if thrashed == 2 or deadline.passed:
+                break
+        return smallest
+
+    return fit(request, within)
 
 
-def _tighten(request: Request, options: DtrOptions, budget: int) -> Planned:
-    trace, unit = request.trace, size_unit(request)
-
-    def live(schedule: Column) -> int:
-        return lifetimes.peak(trace, schedule, unit, False) + trace.external_bytes(unit)
-
-    threshold = options.eviction_threshold
-    smallest = trace.recorded_schedule
-    too_large: list[Planned] = []
-    for schedule in _schedules(request, options, budget + 1 if threshold is None else threshold):
-        if live(schedule) > budget:
-            smallest = min(smallest, schedule, key=live)
-        elif not any(np.array_equal(schedule, tried.plan.schedule) for tried in too_large):
-            packed = pack_schedule(request, schedule)
-            if request.budget_on == "live" or packed.plan.peak_bytes <= budget:
-                return packed
-            too_large.append(packed)
-    best = min(too_large, key=lambda tried: tried.plan.peak_bytes, default=None)
-    return best or pack_schedule(request, smallest)
-
-
-def _run(request: Request, options: DtrOptions) -> Planned:
-    target, note = None, None
-    if request.budget is not None:
-        packed = _tighten(request, options, request.budget)
-    elif options.eviction_threshold is None:
-        target = target_bytes(request)
-        packed = _tighten(replace(request, budget=target), options, target)
+def plan_evictions(request: Request, options: DtrOptions) -> Planned:
+    threshold, note = options.eviction_threshold, None
+    if request.budget is not None or threshold is None:
+        planned = _tighten(request, options)
     else:
-        target = options.eviction_threshold
-        schedule = evict(request, options, target)
+        schedule = evict(request, options, threshold)
         note = "it thrashed at this threshold, so nothing is evicted" if schedule is None else None
-        packed = pack_schedule(request, schedule)
+        planned = Planned(pack_schedule(request, schedule).plan, target_bytes=threshold)
 
     minimum = options.evictee_minimum_size
     if minimum and _output_sizes(request.trace).max(initial=0) < minimum:
         note = f"nothing can be evicted: every tensor is below {format_bytes(minimum)}"
-    return Planned(packed.plan, target_bytes=target, note=note)
+    return replace(planned, note=note)
 
 
 DTR = Strategy(
     "dtr",
     "recompute",
     "MegEngine's eviction pass, tightened until the packed arena fits.",
-    _run,
+    plan_evictions,
     DtrOptions,
 )

@@ -1,23 +1,22 @@
 """Our own recompute planner. docs/recomputation.md describes the method."""
 
-import time
-from dataclasses import replace
+from contextlib import suppress
 from typing import Annotated
 
 import msgspec
 
 from planner.core.columns import Column
-from planner.strategies import dtr
-from planner.strategies.checkpoint import CHECKPOINT
-from planner.strategies.fitting import fit, live_bytes, repeat_cost, standing, with_target
+from planner.core.errors import NotApplicableError
+from planner.strategies.checkpoint import CheckpointOptions, plan_checkpoints
+from planner.strategies.dtr import DtrOptions, plan_evictions
+from planner.strategies.fitting import Deadline, best_of, fit, with_target
 from planner.strategies.floor import scheduler_for, target_bytes
 from planner.strategies.options import Options
 from planner.strategies.strategy import Planned, Request, Strategy
 
 _LONGEST_FOR_DTR = 20_000  # operators; its pass is quadratic
-_ADJUSTMENTS = 8
-_ADJUSTMENT_EFFORT = 0.04
-_SEARCH_TIME = 0.7  # of a time limit; the rest is for packing
+_ADJUSTMENTS, _ADJUSTMENT_EFFORT = 8, 0.025
+_RIVALS_DONE, _SEARCH_DONE = 0.2, 0.75  # as shares of a time limit
 
 
 class RematOptions(Options, frozen=True, kw_only=True):
@@ -25,37 +24,34 @@ class RematOptions(Options, frozen=True, kw_only=True):
     seed: Annotated[int, msgspec.Meta(ge=0, lt=2**32)] = 0
 
 
-def _run(request: Request, options: RematOptions) -> Planned:
-    began, aimed = time.monotonic(), with_target(request)
-    scheduler, budget = scheduler_for(request), target_bytes(aimed)
-
-    def seconds_until(share: float) -> float:
-        limit = request.time_limit
-        return 0 if limit is None else max(began + share * limit - time.monotonic(), 1e-6)
-
-    rivals = {CHECKPOINT: [scheduler.checkpoint(budget, 0)]}
+def _rivals(deadline: Deadline) -> list[Planned]:
+    """The search starts from these plans and falls back on them, so it is never worse."""
+    plans, request = [], deadline.until(_RIVALS_DONE)
+    with suppress(NotApplicableError):
+        plans.append(plan_checkpoints(request, CheckpointOptions()))
     if len(request.trace.ops) <= _LONGEST_FOR_DTR:
-        rivals[dtr.DTR] = list(dtr._schedules(aimed, dtr.DtrOptions(), budget + 1))
-    starts = [schedule for schedules in rivals.values() for schedule in schedules]
-    best = scheduler.remat(
-        budget, starts, options.effort, seconds_until(_SEARCH_TIME), options.seed
-    )
+        with suppress(NotApplicableError):
+            plans.append(plan_evictions(deadline.until(_RIVALS_DONE), DtrOptions()))
+    return plans
+
+
+def _run(request: Request, options: RematOptions) -> Planned:
+    aimed = with_target(request)
+    budget, deadline, scheduler = target_bytes(aimed), Deadline(aimed), scheduler_for(aimed)
+    plans = _rivals(deadline)
+    starts = [planned.plan.schedule for planned in plans]
+    seconds = deadline.seconds_until(_SEARCH_DONE) or 0
+    best = scheduler.remat(budget, starts, options.effort, seconds, options.seed)
 
     def within(limit: int) -> Column:
         if limit == budget:
             return best
-        effort = options.effort * _ADJUSTMENT_EFFORT
-        return scheduler.adjust(limit, best, effort, seconds_until(1), options.seed + limit)
+        effort, seconds = options.effort * _ADJUSTMENT_EFFORT, deadline.seconds_until() or 0
+        return scheduler.adjust(limit, best, effort, seconds, options.seed + limit)
 
-    plans = [fit(aimed, within, 1 + _ADJUSTMENTS)]
-    # Fitting the arena has a price, after which a rival's schedule could be the better one.
-    for rival, schedules in rivals.items():
-        hopes = ((max(live_bytes(aimed, s), budget), repeat_cost(aimed, s)) for s in schedules)
-        if any(hope < standing(aimed, plans[0]) for hope in hopes):
-            answer = rival.run(aimed, rival.options())
-            plans += [answer] if isinstance(answer, Planned) else []
-    planned = min(plans, key=lambda planned: standing(aimed, planned))
-    return replace(planned, target_bytes=budget if request.budget is None else None)
+    plans.insert(0, fit(deadline.until(), within, 1 + _ADJUSTMENTS))
+    plan = best_of(aimed, plans).plan
+    return Planned(plan, target_bytes=budget if request.budget is None else None)
 
 
 REMAT = Strategy(

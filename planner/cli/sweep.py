@@ -1,0 +1,67 @@
+import sys
+from enum import StrEnum
+from typing import Annotated
+
+from typer import Option
+
+from planner.cli import console, options
+from planner.cli.command import Command
+from planner.core.units import parse_bytes
+from planner.report import sweeping
+from planner.strategies.registry import choose
+
+
+class Format(StrEnum):
+    table = "table"
+    json = "json"
+    csv = "csv"
+
+
+def sweep(
+    file: options.TraceFile,
+    strategies: options.Strategies = None,
+    budgets: Annotated[
+        list[str] | None,
+        Option("--budget", metavar="SIZE", help="Repeatable; such as 6GiB or 50%."),
+    ] = None,
+    steps: Annotated[
+        int,
+        Option(min=2, max=sweeping.MAX_STEPS, metavar="N", help="How many budgets, if none given."),
+    ] = 10,
+    budget_on: options.BudgetOn = options.BudgetMeasure.arena,
+    bound: Annotated[bool, Option("--bound", help="Add the lower bound on overhead.")] = False,
+    device: options.Device = None,
+    align: options.Align = None,
+    time_limit: options.TimeLimit = None,
+    as_json: options.AsJson = False,
+    output: Annotated[Format, Option("--format", help="How to print the curves.")] = Format.table,
+    jobs: options.Jobs = None,
+) -> int:
+    """Show recompute overhead against budget."""
+    # A slip in an option should show before a large file has been read.
+    for text in strategies or []:
+        choose(text)
+    for budget in budgets or []:
+        parse_bytes(budget, whole=0)
+
+    curves = sweeping.sweep(
+        options.load_with_notes(file, device),
+        strategies,
+        budgets,
+        steps=steps,
+        budget_on=budget_on.value,
+        alignment=align,
+        time_limit=time_limit,
+        bound=bound,
+        jobs=jobs,
+    )
+    if as_json or output == Format.json:
+        console.print_json(curves.to_dict())
+    elif output == Format.csv:
+        sys.stdout.write(curves.to_csv())
+    else:
+        console.out.print(curves)
+    return int(not curves.ok)
+
+
+COMMAND = Command("sweep", sweep)

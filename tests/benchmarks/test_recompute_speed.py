@@ -1,0 +1,104 @@
+import subprocess
+import sys
+import time
+
+import pytest
+
+from planner.strategies.registry import choose
+from planner.strategies.solving import attempt, make_request
+from tests.support import corpus, plain_recompute
+from tests.support.recomputing import budgets_of
+from tests.support.training import residual_training
+
+LOGS = corpus.files("dtr")
+
+
+def planning(trace, strategy, budget, budget_on="live"):
+    request, choice = make_request(trace, budget, budget_on=budget_on), choose(strategy)
+    _ = trace.digest
+    return lambda: choice.strategy.run(request, choice.options).plan
+
+
+@pytest.mark.parametrize(
+    ("strategy", "rule"),
+    [("dtr-online", plain_recompute.dtr_online), ("checkpoint", plain_recompute.checkpoint)],
+)
+def test_against_plain_python(gates, strategy, rule):
+    trace = residual_training(gates.size(2500, 50))
+    budget = trace.live_bytes // 2
+    plan, ours = gates.ours(planning(trace, strategy, budget))
+    schedule, plain = gates.other(lambda: rule(trace, budget))
+    assert plan.schedule.tolist() == schedule
+    gates.at_least(f"{strategy}, speed-up over plain Python on 10,000 operators", plain / ours, 30)
+
+
+def test_dtr_online_against_simrd(gates):
+    corpus.path("expected.json")
+    runs = [
+        (
+            make_request(corpus.load(name), budget["budget_bytes"], budget_on="live"),
+            choose(f"dtr-online:heuristic={heuristic}"),
+            recorded["cpu_s"],
+        )
+        for name in gates.size(LOGS, LOGS[1:2])
+        for budget in budgets_of(name)
+        for heuristic, recorded in budget["simrd"].items()
+    ]
+    _, ours = gates.ours(lambda: [attempt(request, choice) for request, choice, _ in runs], 2)
+    simrd = sum(seconds for *_, seconds in runs)
+    gates.show(
+        f"dtr-online, {len(runs)} runs packed and verified: {ours:.2f} s, simrd {simrd:.0f} s"
+    )
+    gates.at_least("dtr-online, speed-up over simrd's recorded time", simrd / ours, 100)
+
+
+def test_remat_on_the_logs(gates):
+    corpus.path("expected.json")
+    strategy, seconds = gates.size("remat", "remat:effort=0.01"), {}
+
+    def plan_all():
+        for name in LOGS:
+            for share, budget_on in [("50%", "live"), ("30%", "arena"), ("10%", "arena")]:
+                plan_it = planning(corpus.load(name), strategy, share, budget_on)
+                began = time.process_time()
+                plan_it()
+                seconds[name, share] = time.process_time() - began
+
+    gates.ours(plan_all, rounds=1)
+    (name, share), most = max(seconds.items(), key=lambda item: item[1])
+    average = sum(seconds.values()) / len(seconds)
+    gates.show(
+        f"remat on the DTR logs: {average:.2f} s a plan, at most {most:.2f} s ({name}, {share})"
+    )
+    gates.at_most("remat, slowest plan over the mean", most / average, 3)
+
+
+LARGE = """
+import resource, sys, time
+import planner
+from tests.support.training import residual_training
+
+trace = residual_training(int(sys.argv[1]))
+began = time.process_time()
+plan = planner.solve(trace, sys.argv[2], "30%")
+print(time.process_time() - began, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024)
+"""
+
+
+def test_remat_on_50_000_operators(gates):
+    def seconds_and_mebibytes(layers):
+        command = [
+            sys.executable,
+            "-c",
+            LARGE,
+            str(layers),
+            gates.size("remat", "remat:effort=0.01"),
+        ]
+        done = subprocess.run(command, cwd=corpus.ROOT, capture_output=True, check=True)
+        return list(map(float, done.stdout.split()))
+
+    (seconds, memory), _ = gates.ours(lambda: seconds_and_mebibytes(gates.size(12_500, 500)), 1)
+    small_seconds, _ = seconds_and_mebibytes(gates.size(1250, 50))
+    gates.show(f"remat, 50,000 operators in 30% of their peak: {seconds:.1f} s, {memory:.0f} MiB")
+    gates.at_most("remat, growth from 5,000 operators to 50,000", seconds / small_seconds, 15)
+    assert memory < 1024
