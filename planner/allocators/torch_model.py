@@ -92,6 +92,7 @@ class TorchModel:
         failure: int | None = None,
         keep_start: bool = False,
         detail: Detail = Detail.totals,
+        ties: Ties | None = None,
     ) -> Outcome:
         """A what-if. The recorded request that failed at time `failure` has to be served.
 
@@ -100,7 +101,7 @@ class TorchModel:
         workload = self._what_if_workload(failure)
         if keep_start and self.reproduction:
             workload = replace(workload, seed=self.reproduction.seed)
-        return workload.run_torch(settings, self.ties, limits, detail)
+        return workload.run_torch(settings, ties or self.ties, limits, detail)
 
     def _what_if_workload(self, failure: int | None) -> Workload:
         """Calls to empty_cache remain. Releases under pressure are left to the model."""

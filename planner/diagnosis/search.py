@@ -7,7 +7,7 @@ from typing import Any
 
 from planner.allocators.settings import UNLIMITED, Settings
 from planner.allocators.torch_model import TorchModel, limits_for
-from planner.allocators.workload import Detail, Limits, Outcome
+from planner.allocators.workload import Detail, Limits, Outcome, Ties
 from planner.report.parallel import run_all
 
 # Shares of the peak that must be saved: by any setting, and by one that older releases refuse.
@@ -99,6 +99,11 @@ class Search:
     def saving(self, settings: Settings) -> int:
         baseline = min(outcome.peak_reserved for outcome in self._to_beat)
         return max(baseline - self.outcomes[settings].peak_reserved, 0)
+
+    def with_other_ties(self, settings: Settings) -> Outcome:
+        """As if the driver handed out its addresses in the opposite order."""
+        ties: Ties = "creation" if self.model.ties == "address" else "address"
+        return self.model.run(settings, self._limits(settings), failure=self.failure, ties=ties)
 
     def smallest_capacity(self, settings: Settings, scan_runs: int = 0) -> int:
         """A capacity at which the run survives, and just below which it does not.

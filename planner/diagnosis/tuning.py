@@ -7,13 +7,14 @@ from planner.allocators.settings import Settings, unmodelled_items
 from planner.allocators.torch_model import TorchModel
 from planner.core.history import Action
 from planner.core.trace import Trace
-from planner.core.units import parse_bytes
+from planner.core.units import format_bytes, parse_bytes
 from planner.diagnosis.results import Trial, Tuning
 from planner.diagnosis.search import Search, handicap
 from planner.report.parallel import run_all
 
 _MAX_SETTINGS = 200
 _ALTERNATIVES = 4
+_NOTABLE = 0.005  # of the peak
 # Work is counted in simulated events.
 _BISECTION_RUNS = 12
 _BISECTION_STEPS = 40_000_000
@@ -68,7 +69,11 @@ def tune(trace: Trace, capacity: int | str | None = None, *, jobs: int | None = 
         smallest_capacity_settings=ready_to_paste(model, tightest),
         settings_tried=len(search.outcomes),
         alternatives=[trial(settings) for settings in shown],
-        notes=[*caveats(search, limit), *dict.fromkeys(requirements(model, best, tightest))],
+        notes=[
+            *caveats(search, limit),
+            *_luck(search, best),
+            *dict.fromkeys(requirements(model, best, tightest)),
+        ],
     )
 
 
@@ -104,6 +109,18 @@ def caveats(search: Search, given_capacity: int | None) -> Iterator[str]:
         yield "the program carried on after this failed request, so it may not have needed it"
     elif model.history and (failures := len(model.history.events.of(Action.oom).time)):
         yield f"failed requests that the program got over are not counted (there are {failures:,})"
+
+
+def _luck(search: Search, best: Settings) -> Iterator[str]:
+    """Ties between equal blocks go by address, and a new run gets new addresses."""
+    if best == search.own:
+        return
+    expected, other = search.outcomes[best], search.with_other_ties(best)
+    lead = "the result depends on the driver's addresses: in the opposite order"
+    if expected.survived and not other.survived:
+        yield f"{lead} the run does not fit"
+    elif other.peak_reserved > expected.peak_reserved * (1 + _NOTABLE):
+        yield f"{lead} it peaks at {format_bytes(other.peak_reserved)}"
 
 
 def requirements(model: TorchModel, *recommended: Settings) -> Iterator[str]:

@@ -61,6 +61,16 @@ def test_it_takes_no_credit_for_compacting_the_earlier_blocks(tmp_path):
     assert any("starts mid-run" in note for note in tuning.notes)
 
 
+def test_it_warns_when_the_saving_rests_on_how_ties_fall():
+    sizes = [3, 20, 3, 12, 6, 6, 6, 3, 12, 3, 3, 20]
+    ends = [1, 2, 4, 5, 9, 11, 12, 13, 10, 11, 12, 15]
+    trace = spans(*((sizes[n] * MiB, n, ends[n]) for n in range(12)))
+    tuning = tune(trace)
+    assert result(trace, f"{tuning.best.settings},ties=creation").peak_bytes == 64 * MiB
+    assert tuning.best.peak_reserved_bytes < 64 * MiB
+    assert any("in the opposite order it peaks at 64.00 MiB" in note for note in tuning.notes)
+
+
 def test_only_a_failed_request_that_ended_the_run_has_to_fit(tmp_path):
     def smallest(allocations_afterwards):
         entries = [entry("segment_alloc", 0, 20 * MiB), entry("alloc", 0, 20 * MiB)]

@@ -99,11 +99,15 @@ def pools(torch):
 
 
 def graphs(torch):
-    """Captures three graphs, two of which share a pool, and drops the other."""
+    """Captures three graphs, two of which share a pool, and drops the other.
+
+    That one has its own stream, since older snapshots do not name the pool of a released segment.
+    """
     kept = []
     for number in range(3):
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, pool=kept[0][0].pool() if number == 1 else None):
+        pool = kept[0][0].pool() if number == 1 else None
+        with torch.cuda.graph(graph, pool, torch.cuda.Stream() if number == 2 else None):
             live = list(churning(lambda size: _empty(size // 2 + 1).zero_(), 120, number))[-1]
         graph.replay()
         kept.append((graph, live))

@@ -2,7 +2,6 @@
 
 import pickle
 import random
-from pathlib import Path
 
 import planner
 from planner.allocators.settings import Settings
@@ -13,8 +12,6 @@ from planner.core.tables import Buffers
 from tests.support.traces import MiB
 
 BASE = 0x7F00_0000_0000
-# Recorded on a GPU by cuda_workloads.py.
-RECORDED = Path(__file__).parents[1] / "fixtures/snapshots"
 
 
 def frames(*places):
