@@ -1,4 +1,4 @@
-"""Imports run one way, and the public names stay what they were."""
+"""Imports run one way, and the public names are deliberate."""
 
 import ast
 import pkgutil
@@ -30,4 +30,8 @@ def test_imports_run_one_way(layer):
 def test_no_public_name_is_also_a_submodule():
     submodules = {found.name for found in pkgutil.iter_modules(planner.__path__)}
     assert submodules.isdisjoint(planner.__all__)
-    assert submodules.isdisjoint(planner._ON_DEMAND)
+
+
+def test_every_public_name_is_documented():
+    manual = (ROOT / "docs/api.md").read_text()
+    assert [name for name in planner.__all__ if f"`{name}" not in manual] == []

@@ -86,7 +86,7 @@ class _Table:
                 raise InputError(f"{place}: there is no {name!r} column (id, lower, upper, size)")
         return position
 
-    def _parse_plain(self) -> list[Sequence[Any]] | None:
+    def _parse_plain(self) -> list[Any] | None:
         """Several times faster than the csv module, for a file as a program writes it."""
         body, width = self._body.rstrip("\n"), len(self.header.cells)
         if not body or '"' in body or " " in body:
@@ -106,7 +106,7 @@ class _Table:
             rows[str(i)].copy() if i in numeric else rows[str(i)].tolist() for i in range(width)
         ]
 
-    def _parse_carefully(self) -> list[Sequence[Any]]:
+    def _parse_carefully(self) -> list[Any]:
         stream = io.StringIO(self._body)
         reader = csv.reader(stream, delimiter=self.header.delimiter, skipinitialspace=True)
         width, needed = len(self.header.cells), max(self.position[n] for n in _REQUIRED) + 1
@@ -160,7 +160,7 @@ class _Table:
     def ids(self) -> Sequence[str]:
         if "id" not in self.position:
             return list(map(str, range(len(self.lines))))
-        ids = self.cells[self.position["id"]]
+        ids: list[str] = self.cells[self.position["id"]]
         if "" in ids:
             raise self.fault(ids.index(""), "id is missing")
         if re.fullmatch(r"(grand )?(total|sum)s?:?", ids[-1], re.IGNORECASE) and len(ids) > 2:

@@ -14,7 +14,9 @@ from planner.formats.files import StrPath
 from planner.formats.loading import load
 from planner.report.parallel import run_all
 from planner.report.results import Report, Result, TraceReport
-from planner.strategies.registry import Choice, _built_in, choose
+from planner.strategies.bound import recompute_bound
+from planner.strategies.floor import target_bytes
+from planner.strategies.registry import Choice, choose
 from planner.strategies.solving import attempt, make_request
 from planner.strategies.strategy import BudgetOn, Planned, Request, Simulated
 
@@ -57,14 +59,14 @@ def evaluate(
         for trace in ([traces] if isinstance(traces, Trace | str | os.PathLike) else traces)
     ]
     choices = [asked or _default_choices(request.trace) for request in requests]
-    results = _run_strategies(requests, choices, jobs, executor)
+    results = run_strategies(requests, choices, jobs, executor)
     if not asked:
         results = [[r for r in each if r.status != "not-applicable"] or each for each in results]
-    reports = list(map(_summarise, requests, results))
+    reports = list(map(summarise, requests, results))
 
     if bound:
         work = list(zip(reports, requests, strict=True))
-        reports = run_all(_with_bound, work, description="Bounding", jobs=jobs)
+        reports = run_all(with_bound, work, description="Bounding", jobs=jobs)
     if backend:
         replays = run_all(
             _replay_chosen,
@@ -79,10 +81,10 @@ def evaluate(
 def _default_choices(trace: Trace) -> list[Choice]:
     names = [*_PLACEMENT, *(_RECOMPUTE if trace.ops else ())]
     names += ["torch"] if trace.history else []
-    return [choose(name) for name in names if name in _built_in()]
+    return [choose(name) for name in names]
 
 
-def _run_strategies(
+def run_strategies(
     requests: list[Request],
     choices: list[list[Choice]],
     jobs: int | None,
@@ -159,7 +161,7 @@ def _choose_plan(results: list[Result], has_budget: bool) -> str | None:
     return min(fitting, key=rank).strategy if fitting else None
 
 
-def _summarise(request: Request, results: list[Result]) -> TraceReport:
+def summarise(request: Request, results: list[Result]) -> TraceReport:
     trace = request.trace
     return TraceReport(
         path=trace.path,
@@ -192,14 +194,11 @@ def _stream_notes(request: Request) -> list[str]:
     ]
 
 
-def _with_bound(report: TraceReport, request: Request) -> TraceReport:
+def with_bound(report: TraceReport, request: Request) -> TraceReport:
     if not request.trace.ops:
         return replace(
             report, notes=[*report.notes, "it has no operators, so no bound on overhead"]
         )
-    from planner.strategies.bound import recompute_bound  # type: ignore[import-not-found,unused-ignore]
-    from planner.strategies.floor import target_bytes
-
     cost = recompute_bound(replace(request, budget=target_bytes(request)))
     if cost is None:
         return replace(report, notes=[*report.notes, "the bound proves that no plan fits"])

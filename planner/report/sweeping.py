@@ -10,7 +10,7 @@ from planner.core.units import parse_bytes
 from planner.formats.files import StrPath
 from planner.formats.loading import load
 from planner.report.curves import Sweep
-from planner.report.evaluation import _run_strategies, _summarise, _with_bound
+from planner.report.evaluation import run_strategies, summarise, with_bound
 from planner.report.parallel import run_all
 from planner.report.results import Result
 from planner.strategies.floor import scheduler_for, size_unit
@@ -55,17 +55,17 @@ def sweep(
     asked = [budgets] if isinstance(budgets, int | str) else list(budgets or ())
     sizes = {parse_bytes(size, whole=trace.live_bytes) for size in asked or _spread(common, steps)}
     requests = [replace(common, budget=size) for size in sorted(sizes, reverse=True)]
-    results = _run_strategies(requests, [choices] * len(requests), jobs, executor)
+    results = run_strategies(requests, [choices] * len(requests), jobs, executor)
     for column, choice in enumerate(choices):
         if choice.strategy is REMAT:
             curve = [row[column] for row in results]
             for request, row in zip(requests, results, strict=True):
                 row[column] = _cheapest_that_fits(request, row[column], curve)
 
-    points = list(map(_summarise, requests, results))
+    points = list(map(summarise, requests, results))
     if bound:
         work = list(zip(points, requests, strict=True))
-        points = run_all(_with_bound, work, description="Bounding", jobs=jobs)
+        points = run_all(with_bound, work, description="Bounding", jobs=jobs)
     return Sweep(points)
 
 

@@ -103,9 +103,10 @@ def for_terminal(report: TraceReport) -> Iterator[RenderableType]:
     yield from (Text(line, style="dim") for line in _facts(report))
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 0, 0, 1))
     for heading in _HEADINGS:
-        is_figure = heading not in ("strategy", "")
-        justify = "right" if is_figure else "left"
-        table.add_column(heading, justify=justify, no_wrap=is_figure, overflow="fold")  # type: ignore[arg-type]
+        if heading in ("strategy", ""):
+            table.add_column(heading, overflow="fold")
+        else:
+            table.add_column(heading, justify="right", no_wrap=True)
     styles = {"ok": "", "invalid": "red"}
     for result in report.results:
         style = "bold" if result.strategy == report.chosen else styles.get(result.status, "dim")

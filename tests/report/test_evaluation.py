@@ -4,8 +4,8 @@ from multiprocessing import get_context
 import pytest
 
 import planner
-from tests.support.training import residual_training
 from tests.support.traces import spans, tiny, trace_of
+from tests.support.training import residual_training
 
 
 def outcome(**how):
