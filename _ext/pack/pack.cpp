@@ -40,7 +40,7 @@ Order largest_then_earliest(const Problem& problem, const std::vector<i32>& rows
 
 Packing pack(const Problem& problem, const PackGoal& goal) {
   Meter meter(goal.time_limit);
-  const Compressed compressed = compress(problem);
+  Compressed compressed = compress(problem);
   i64 least = 0;  // what any one block needs, an empty one included
   for (i64 block = 0; block < problem.blocks(); ++block) {
     least = std::max(least, std::max<i64>(problem.offset[block], 0) + problem.size[block]);
@@ -49,7 +49,7 @@ Packing pack(const Problem& problem, const PackGoal& goal) {
   const i64 unit = compressed.unit;
   const Task task{std::max(goal.target, least) / unit,
                   static_cast<i64>(goal.effort * kWorkPerEffort)};
-  const Layout layout = solve(compressed.puzzle, task, meter);
+  const Layout layout = solve(std::move(compressed.puzzle), task, meter);
   Packing packing{offsets_of_empty_blocks(problem)};
   compressed.copy_back(layout.offsets, packing.offsets);
   packing.arena = std::max(least, layout.arena * unit);

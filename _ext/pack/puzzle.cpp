@@ -16,24 +16,28 @@ struct Entry {
 };
 
 std::vector<Entry> in_columns(const Problem& problem) {
+  const auto holding_bytes_by = [&](Column time) {
+    std::vector<i64> rows = order_by(time);
+    std::erase_if(rows, [&](i64 row) {
+      return problem.size[row] == 0 || problem.start[row] >= problem.end[row];
+    });
+    return std::vector<i32>(rows.begin(), rows.end());
+  };
+  const std::vector<i32> deaths = holding_bytes_by(problem.end),
+                         births = holding_bytes_by(problem.start);
   std::vector<Entry> entries;
-  std::vector<i64> ends;
-  entries.reserve(problem.blocks());
-  ends.reserve(problem.blocks());
-  for (i64 row : order_by(problem.start)) {
-    if (problem.size[row] == 0 || problem.start[row] >= problem.end[row]) continue;
-    entries.push_back({{0, 0, problem.size[row]}, static_cast<i32>(row)});
-    ends.push_back(problem.end[row]);
-  }
+  entries.reserve(births.size());
+  std::vector<i32> entry_of_row(problem.blocks());
   i32 column = 0;
-  auto unborn = entries.begin();
-  for (i64 dying : order_by(ends)) {
+  auto unborn = births.begin();
+  for (i32 dying : deaths) {
     const auto first = unborn;
-    for (; unborn != entries.end() && problem.start[unborn->row] < ends[dying]; ++unborn) {
-      unborn->box.start = column;
+    for (; unborn != births.end() && problem.start[*unborn] < problem.end[dying]; ++unborn) {
+      entry_of_row[*unborn] = static_cast<i32>(entries.size());
+      entries.push_back({{column, 0, problem.size[*unborn]}, *unborn});
     }
     column += unborn != first;
-    entries[dying].box.end = column;
+    entries[entry_of_row[dying]].box.end = column;
   }
   return entries;
 }
@@ -98,7 +102,7 @@ i64 Puzzle::top(const Offsets& offsets) const {
 }
 
 void Compressed::copy_back(const Offsets& offsets, Offsets& by_row) const {
-  for (i32 box = 0; box < puzzle.count(); ++box) by_row[rows[box]] = offsets[box] * unit;
+  for (std::size_t box = 0; box < rows.size(); ++box) by_row[rows[box]] = offsets[box] * unit;
 }
 
 Compressed compress(const Problem& problem) {

@@ -30,11 +30,11 @@ bool Repair::is_worthwhile() const {
 }
 
 void Repair::improve(Layout& best, i64 goal, i64 limit) {
-  const Compressed core = compress(puzzle_, in_core_);
+  Compressed core = compress(puzzle_, in_core_);
   meter_.spend(100 * i64{puzzle_.count()});
   const i64 work = (limit - meter_.spent()) / 3;
   const Layout packed =
-      solve(core.puzzle, {.target = goal / core.unit, .work = work, .is_core = true}, meter_);
+      solve(std::move(core.puzzle), {goal / core.unit, work, Scope::kCore}, meter_);
   best.lower_bound = std::max(best.lower_bound, packed.lower_bound * core.unit);
   if (packed.arena * core.unit >= best.arena) return;
 

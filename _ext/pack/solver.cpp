@@ -6,6 +6,7 @@
 #include <optional>
 #include <unordered_map>
 
+#include "pack/footing.hpp"
 #include "pack/ladder.hpp"
 #include "pack/parts.hpp"
 #include "pack/passes.hpp"
@@ -14,6 +15,7 @@
 namespace planner::packing {
 namespace {
 
+constexpr i32 kLongPuzzle = 20'000;   // boxes
 constexpr i32 kHugePuzzle = 200'000;  // boxes
 constexpr double kNegligibleGap = 0.0005;
 constexpr double kGapWorthFullEffort = 0.01;
@@ -33,8 +35,15 @@ class Piece {
   i64 top() const { return base_ + best.arena; }
   i64 lower_bound() const { return base_ + best.lower_bound; }
 
+  void try_footing(i64 goal, i64 work) {
+    if (auto offsets = pack_on_footing(puzzle, goal - base_, work, meter_)) {
+      best.keep_if_smaller(puzzle, std::move(*offsets));
+    }
+  }
+
   // The first pass is made whatever the time, since there is no layout without it.
   void make_quick_passes(i64 goal) {
+    if (best.arena <= goal - base_) return;
     passes_ = std::make_unique<Passes>(puzzle, meter_);
     do {
       passes_->improve(best, goal - base_, kForever);
@@ -101,9 +110,9 @@ Pieces distinct_pieces(const Puzzle& puzzle, const std::vector<Part>& parts, Met
   return pieces;
 }
 
-// The less there is to gain, the less work it is worth, unless a target depends on it.
+// The less there is to gain, the less work it is worth, unless a caller's target depends on it.
 i64 work_worth_doing(const Task& task, i64 arena, i64 lower_bound) {
-  if (task.is_core || task.target >= lower_bound) return task.work;
+  if (task.scope != Scope::kWhole || task.target >= lower_bound) return task.work;
   const double gap = static_cast<double>(arena - lower_bound) / static_cast<double>(lower_bound);
   const double share = std::clamp(std::sqrt(gap / kGapWorthFullEffort), kLeastShareOfEffort, 1.0);
   return static_cast<i64>(share * static_cast<double>(task.work));
@@ -119,7 +128,7 @@ void improve_highest(Pieces& pieces, const Task& task, i64& lower_bound, Meter& 
     const i64 limit = began + work_worth_doing(task, arena, lower_bound);
     if (arena <= goal || meter.past(limit)) break;
     std::ranges::pop_heap(pieces, {}, top);
-    more = pieces.back()->improve(goal, limit, !task.is_core);
+    more = pieces.back()->improve(goal, limit, task.scope != Scope::kCore);
     lower_bound = std::max(lower_bound, pieces.back()->lower_bound());
     std::ranges::push_heap(pieces, {}, top);
   }
@@ -127,24 +136,34 @@ void improve_highest(Pieces& pieces, const Task& task, i64& lower_bound, Meter& 
 
 }  // namespace
 
-Layout solve(const Puzzle& puzzle, const Task& task, Meter& meter) {
-  Layout layout{Offsets(puzzle.count()), kForever, puzzle.lower_bound()};
+Layout solve(Puzzle puzzle, const Task& task, Meter& meter) {
+  const i32 all_boxes = puzzle.count();
+  Layout layout{Offsets(all_boxes), kForever, puzzle.lower_bound()};
   Pieces pieces = distinct_pieces(puzzle, peel_and_split(puzzle, layout.offsets), meter);
+  puzzle = {};
 
   i64 good_enough = layout.lower_bound;
-  if (puzzle.count() > kHugePuzzle && task.target < layout.lower_bound) {
+  if (all_boxes > kHugePuzzle && task.target < layout.lower_bound) {
     good_enough += static_cast<i64>(kNegligibleGap * static_cast<double>(good_enough));
   }
-  for (auto& piece : pieces) piece->make_quick_passes(std::max(task.target, good_enough));
+  good_enough = std::max(good_enough, task.target);
+  for (auto& piece : pieces) {
+    const i32 boxes = piece->puzzle.count();
+    if (task.scope == Scope::kWhole && boxes > kLongPuzzle) {
+      piece->try_footing(good_enough, task.work / all_boxes * boxes);
+    }
+    piece->make_quick_passes(good_enough);
+  }
   improve_highest(pieces, task, layout.lower_bound, meter);
 
+  layout.arena = layout.lower_bound;  // peeled boxes leave no gap, so they stay below it
   for (const auto& piece : pieces) {
+    layout.arena = std::max(layout.arena, piece->top());
     for (const auto [first, count, base] : piece->parts) {
       for (i32 box = 0; box < count; ++box)
         layout.offsets[first + box] = base + piece->best.offsets[box];
     }
   }
-  layout.arena = puzzle.top(layout.offsets);
   return layout;
 }
 

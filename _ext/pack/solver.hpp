@@ -6,12 +6,16 @@
 
 namespace planner::packing {
 
+// The packer calls itself on less than the whole puzzle. Each scope can only lead to a later one.
+enum class Scope { kWhole, kAboveFooting, kCore };
+
 struct Task {
   i64 target;
-  i64 work;              // beyond the quick passes, which are always made
-  bool is_core = false;  // of a larger puzzle, whose repair has already rationed the work
+  i64 work;  // beyond the quick passes, which are always made
+  Scope scope = Scope::kWhole;
 };
 
-Layout solve(const Puzzle& puzzle, const Task& task, Meter& meter);
+// Takes the puzzle in order to free it once it is in pieces.
+Layout solve(Puzzle puzzle, const Task& task, Meter& meter);
 
 }  // namespace planner::packing

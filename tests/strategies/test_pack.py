@@ -96,6 +96,17 @@ def test_repeated_steps_are_placed_above_whatever_spans_each():
     assert (answer.plan.peak_bytes, answer.optimal) == (7 + 11 + 6, True)
 
 
+def test_so_are_steps_that_only_long_lived_buffers_hold_together():
+    step = packing.boxes_of(problems.jigsaw(100, missing=0))
+    steps = [
+        box._replace(start=box.start + shift, end=box.end + shift)
+        for shift in range(0, 300_000, 1000)
+        for box in step
+    ]
+    state = [Box(100 * number, 299_100 + 100 * number, KiB) for number in range(1, 9)]
+    assert_at_the_bound(trace_of_boxes(steps + state))
+
+
 def test_nesting_of_any_depth_is_packed_exactly():
     start = np.arange(100_000)
     assert_at_the_bound(problems.from_columns(start, 200_000 - start, start % 97 + 1))

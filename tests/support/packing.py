@@ -1,5 +1,6 @@
 """Plain statements of the packers' rules, and an exhaustive packer, to check the compiled ones."""
 
+from bisect import insort
 from itertools import permutations
 from typing import NamedTuple
 
@@ -69,20 +70,20 @@ def arena_of(boxes, offsets):
 
 
 def first_fit(boxes, order):
-    offsets = {row: box.fixed for row, box in enumerate(boxes) if box.fixed >= 0}
+    offsets = [box.fixed for box in boxes]
+    placed = sorted((box.fixed, box.size, box.start, box.end) for box in boxes if box.fixed >= 0)
     for row in order:
-        if row in offsets:
+        start, end, size, fixed, alignment = boxes[row]
+        if fixed >= 0:
             continue
-        box, offset = boxes[row], 0
-        taken = [
-            (at, boxes[other].size) for other, at in offsets.items() if box.meets(boxes[other])
-        ]
-        for at, size in sorted(taken):
-            if offset + box.size <= at:
+        offset = 0
+        for at, taken in [(at, taken) for at, taken, a, b in placed if a < end and start < b]:
+            if offset + size <= at:
                 break
-            offset = max(offset, -(-(at + size) // box.alignment) * box.alignment)
+            offset = max(offset, -(-(at + taken) // alignment) * alignment)
         offsets[row] = offset
-    return [offsets[row] for row in range(len(boxes))]
+        insort(placed, (offset, size, start, end))
+    return offsets
 
 
 def greedy_by_size(boxes):
@@ -95,17 +96,18 @@ def greedy_by_size(boxes):
 def skyline(boxes):
     """One pass: the lowest stretch takes the box of greatest area that lies inside it, or rises."""
     waiting = sorted(
-        enumerate(boxes), key=lambda item: item[1].size * (item[1].start - item[1].end)
+        (box.size * (box.start - box.end), *box[:2], row) for row, box in enumerate(boxes)
     )
     outline = [(0, min(box.start for box in boxes), max(box.end for box in boxes))]
     offsets = [0] * len(boxes)
     while waiting:
         at = outline.index(min(outline))
         height, start, end = outline[at]
-        inside = (item for item in waiting if start <= item[1].start and item[1].end <= end)
+        inside = (item for item in waiting if start <= item[1] and item[2] <= end)
         if found := next(inside, None):
             waiting.remove(found)
-            row, box = found
+            row = found[-1]
+            box = boxes[row]
             offsets[row] = height
             pieces = [(height, start, box.start), (height + box.size, box.start, box.end)]
             pieces.append((height, box.end, end))
