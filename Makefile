@@ -12,7 +12,7 @@ RUNTIME := .venv/runtime-installed
 DEVELOPMENT := .venv/development-installed
 endif
 
-.PHONY: compare test test-slow lint bench build traces gpu schemas sanitize clean
+.PHONY: compare test test-slow lint bench build traces gpu analysis schemas sanitize clean
 
 compare: build
 	$(PYTHON) -m planner.compare traces/*.json
@@ -45,6 +45,11 @@ gpu: build $(DEVELOPMENT)
 build: $(RUNTIME)
 	@$(PYTHON) -c "import planner" 2>/dev/null || $(PYTHON) setup.py -q build_ext --inplace
 	@$(PYTHON) -m compileall -q planner
+
+analysis: build
+	$(PYTHON) -m analysis.sharing
+	$(PYTHON) -m analysis.recomputation
+	PLANNER_CORPUS=$(PLANNER_CORPUS) $(PYTHON) -m analysis.allocators
 
 schemas: build $(DEVELOPMENT)
 	$(PYTHON) -m tests.support.schemas

@@ -112,7 +112,9 @@ def compare(
         for stem, trace in zip(file_stems(t.name for t in traces), report.traces, strict=True):
             save_figures(trace, plot / stem, plot_format.value, jobs)
     passed = gate is None or _passes(gate, report)
-    return InputError.exit_status if errors else int(not (report.ok and passed))
+    needs_plan = not strategies or save_plan is not None
+    planned = not needs_plan or all(trace.chosen for trace in report.traces)
+    return InputError.exit_status if errors else int(not (report.ok and passed and planned))
 
 
 def _load_all(

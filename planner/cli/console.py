@@ -1,6 +1,6 @@
 """Results go to stdout; progress, notes and errors to stderr."""
 
-import sys
+import json
 import threading
 import time
 from collections.abc import Iterator
@@ -32,9 +32,7 @@ def error(message: object) -> None:
 
 
 def print_json(document: Any) -> None:
-    sys.stdout.flush()
-    sys.stdout.buffer.write(msgspec.json.format(msgspec.json.encode(document)) + b"\n")
-    sys.stdout.buffer.flush()
+    print(json.dumps(msgspec.to_builtins(document), indent=2))  # ASCII, so any terminal takes it
 
 
 class ProgressBars:

@@ -1,4 +1,4 @@
-"""Names come from files, so they are made harmless for wherever they are shown."""
+"""Text for people. Names come from files, so they are made harmless wherever they are shown."""
 
 import re
 
@@ -8,6 +8,10 @@ def printable(text: str) -> str:
     if text.isprintable():
         return text
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def markdown_cell(text: str) -> str:

@@ -151,6 +151,8 @@ def writing_whole(path: StrPath) -> Iterator[BinaryIO]:
                 yield stream
             return
         target = Path(path).resolve()
+        if blocking := next((folder for folder in target.parents if folder.is_file()), None):
+            raise InputError(f"{blocking.name} is a file, not a folder")
         target.parent.mkdir(parents=True, exist_ok=True)
         partial = target.with_name(f".{token_hex(8)}.partial")
         try:

@@ -57,11 +57,11 @@ def _find_header(text: str) -> _Header | None:
 
 
 class _Table:
-    def __init__(self, text: str, header: _Header) -> None:
+    def __init__(self, text: bytes, header: _Header) -> None:
         self.header = header
         self.notes: list[str] = []
         self.position = self._positions()
-        self._body = "".join(text.split("\n", header.line)[header.line :])
+        self._text = text
         self.cells = self._parse_plain() or self._parse_carefully()
 
     def fault(self, row: int, cause: str) -> InputError:
@@ -86,20 +86,28 @@ class _Table:
                 raise InputError(f"{place}: there is no {name!r} column (id, lower, upper, size)")
         return position
 
+    def _below_header(self) -> io.BytesIO:
+        stream = io.BytesIO(self._text)
+        for _ in range(self.header.line):
+            stream.readline()
+        return stream
+
     def _parse_plain(self) -> list[Any] | None:
         """Several times faster than the csv module, for a file as a program writes it."""
-        body, width = self._body.rstrip("\n"), len(self.header.cells)
-        if not body or '"' in body or " " in body:
+        stream, width = self._below_header(), len(self.header.cells)
+        first = stream.tell()
+        if any(self._text.find(byte, first) >= 0 for byte in (b'"', b" ")):
             return None
         numeric = {self.position[name] for name in _REQUIRED}
         row_type = [(str(i), np.int64 if i in numeric else object) for i in range(width)]
         try:
             with warnings.catch_warnings(action="error"):  # older NumPy truncates 4.096, warning
-                lines = body.split("\n")
-                rows = np.loadtxt(lines, row_type, None, self.header.delimiter, ndmin=1)
+                rows = np.loadtxt(
+                    stream, row_type, None, self.header.delimiter, ndmin=1, encoding="utf-8"
+                )
         except (ValueError, Warning):
             return None
-        if len(rows) != len(lines):
+        if len(rows) != self._text.count(b"\n", first, -1) + 1:  # it skips blank lines
             return None
         self.lines: Sequence[int] = range(self.header.line + 1, self.header.line + 1 + len(rows))
         return [
@@ -107,7 +115,7 @@ class _Table:
         ]
 
     def _parse_carefully(self) -> list[Any]:
-        stream = io.StringIO(self._body)
+        stream = io.TextIOWrapper(self._below_header(), "utf-8", newline="")
         reader = csv.reader(stream, delimiter=self.header.delimiter, skipinitialspace=True)
         width, needed = len(self.header.cells), max(self.position[n] for n in _REQUIRED) + 1
         header = [cell.strip() for cell in self.header.cells]
@@ -189,7 +197,7 @@ def _whole_number(cell: str) -> int:
 
 
 def _read(file: InputFile, device: str | None) -> Trace:
-    text = file.utf8().decode().replace("\r\n", "\n").replace("\r", "\n")
+    text = file.utf8().replace(b"\r\n", b"\n").replace(b"\r", b"\n")
     header = _find_header(file.head_text)
     assert header
     table = _Table(text, header)

@@ -8,6 +8,7 @@ import msgspec
 import numpy as np
 
 from planner.core.columns import NONE, column
+from planner.core.errors import InputError
 from planner.core.plan import Plan
 from planner.core.text import csv_cell
 from planner.core.trace import Trace
@@ -15,6 +16,7 @@ from planner.formats import typed_json
 from planner.formats.files import InputFile, StrPath, naming_file
 
 FORMAT, VERSION = "planner-plan", 1
+_CSV_COLUMNS = ("id", "lower", "upper", "size", "offset")
 
 Integer = Annotated[int, msgspec.Meta(ge=-(2**62), le=2**62)]
 
@@ -43,7 +45,10 @@ class PlanDocument(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
 def load_plan(path: StrPath) -> Plan:
     """Read a saved plan. `verify` says whether it is valid."""
     with naming_file(path):
-        document = typed_json.decode(InputFile(path).utf8(), PlanDocument, FORMAT, VERSION)
+        data = InputFile(path).utf8()
+        if data.startswith(",".join(_CSV_COLUMNS).encode()):
+            raise InputError("a CSV plan has no schedule, so it cannot be read back; use JSON")
+        document = typed_json.decode(data, PlanDocument, FORMAT, VERSION)
     rows = document.placements
     return Plan(
         trace=document.trace,
@@ -97,7 +102,7 @@ def encode_csv(trace: Trace, plan: Plan) -> bytes:
     }
     stream = io.StringIO()
     writer = csv.writer(stream, lineterminator="\n")
-    writer.writerow(["id", "lower", "upper", "size", "offset"])
+    writer.writerow(_CSV_COLUMNS)
     sizes, seen = buffers.size.tolist(), set()
     for row, (name, start, end, offset) in rows:
         upper = end - ((row, end, offset) in taken_over)

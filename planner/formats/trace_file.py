@@ -7,7 +7,14 @@ import msgspec
 
 from planner.core.errors import InputError
 from planner.core.history import History, HistoryRecord
-from planner.core.records import BufferRecord, OpRecord, buffer_records, op_records, tabulate
+from planner.core.records import (
+    BufferRecord,
+    OpRecord,
+    Record,
+    buffer_records,
+    op_records,
+    tabulate,
+)
 from planner.core.trace import Trace
 from planner.formats import typed_json
 from planner.formats.files import InputFile
@@ -30,12 +37,25 @@ class TraceDocument(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     history: HistoryRecord | None = None
 
 
+class _Span(Record):
+    id: str
+    size: int
+    start: int
+    end: int
+
+
+class _SpansDocument(TraceDocument, kw_only=True):
+    """The largest traces are bare lifetimes, and narrow records halve the work of reading them."""
+
+    buffers: list[_Span]  # type: ignore[assignment]
+
+
 def _recognises(file: InputFile) -> bool:
     return bool(re.search(r'"format"\s*:\s*"planner-', file.head_text, re.IGNORECASE))
 
 
 def _read(file: InputFile, device: str | None) -> Trace:
-    document = typed_json.decode(file.utf8(), TraceDocument, FORMAT, VERSION)
+    document = typed_json.decode(file.utf8(), TraceDocument, FORMAT, VERSION, _SpansDocument)
     if not 0 <= (document.recorded_reserved_bytes or 0) < 2**63:
         raise InputError("recorded_reserved_bytes: it is negative or overflows 64 bits")
     buffers, ops = tabulate(document.buffers, document.ops)

@@ -35,25 +35,30 @@ def syntax_error(data: bytes, error: msgspec.DecodeError, first_line: int = 1) -
     return InputError(f"line {line}, column {place}: invalid JSON at {quote(text)}: {found[1]}")
 
 
-def decode(data: bytes, kind: type[T], format_name: str, newest_version: int) -> T:
-    """One of our own files, whose `format` and `version` are checked before anything else."""
-    try:
-        document: Any = msgspec.json.decode(data, type=kind)
-    except msgspec.DecodeError:
-        loose = parse(data)
-        if not isinstance(loose, dict):
-            raise InputError(f"expected a JSON object with format {format_name!r}") from None
-        header = {_field_name(key): value for key, value in loose.items()}
-        _check_header(header.get("format"), header.get("version"), format_name, newest_version)
+def decode(
+    data: bytes, kind: type[T], format_name: str, newest_version: int, *narrower: type[T]
+) -> T:
+    """One of our own files. Any `narrower` forms of `kind`, being cheaper, are tried first."""
+    for exact in (*narrower, kind):
         try:
-            document = msgspec.convert(
-                _tidy(loose, inspect.type_info(kind), ""), kind, strict=False
-            )
-        except msgspec.ValidationError as error:
-            cause, _, place = str(error).replace("`", "").partition(" - at $.")
-            raise InputError(f"{place or 'top level'}: {cause[0].lower()}{cause[1:]}") from None
-    _check_header(document.format, document.version, format_name, newest_version)
-    return document  # type: ignore[no-any-return]
+            document = msgspec.json.decode(data, type=exact)
+        except msgspec.DecodeError:
+            continue
+        header: Any = document
+        _check_header(header.format, header.version, format_name, newest_version)
+        return document
+
+    loose = parse(data)
+    if not isinstance(loose, dict):
+        raise InputError(f"expected a JSON object with format {format_name!r}")
+    # A file of another kind or a later version is reported as that, not by its first odd field.
+    header = {_field_name(key): value for key, value in loose.items()}
+    _check_header(header.get("format"), header.get("version"), format_name, newest_version)
+    try:
+        return msgspec.convert(_tidy(loose, inspect.type_info(kind), ""), kind, strict=False)
+    except msgspec.ValidationError as error:
+        cause, _, place = str(error).replace("`", "").partition(" - at $.")
+        raise InputError(f"{place or 'top level'}: {cause[0].lower()}{cause[1:]}") from None
 
 
 def _check_header(name: object, version: object, format_name: str, newest: int) -> None:

@@ -66,6 +66,12 @@ class TraceReport:
         return None if self.chosen is None else self[self.chosen].plan
 
     @property
+    def smallest(self) -> Result | None:
+        """The result with the smallest plan, whether it fits or not."""
+        planned = (result for result in self.results if result.plan)
+        return min(planned, key=lambda r: (r.peak_bytes, r.strategy != "pack"), default=None)
+
+    @property
     def fits(self) -> bool:
         """Whether there is no budget, or something met it."""
         if self.budget_bytes is None or self.chosen is not None:

@@ -11,7 +11,7 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from planner.core.text import csv_cell, markdown_cell, printable
+from planner.core.text import counted, csv_cell, markdown_cell, printable
 from planner.core.units import format_bytes, format_seconds
 from planner.report.results import Report, Result, TraceReport
 
@@ -35,7 +35,8 @@ def _title(report: TraceReport) -> str:
 
 
 def _facts(report: TraceReport) -> list[str]:
-    counts = f"{report.buffers:,} buffers" + (f", {report.ops:,} operators" if report.ops else "")
+    counts = counted(report.buffers, "buffer")
+    counts += f", {counted(report.ops, 'operator')}" if report.ops else ""
     sizes = {
         "live peak": report.live_bytes,
         "lower bound": report.lower_bound_bytes,
@@ -84,13 +85,13 @@ def _footnotes(report: TraceReport) -> Iterator[str]:
 
 def _verdict(report: TraceReport) -> str:
     if report.chosen is None:
-        peaks = [(r.peak_bytes, r.strategy) for r in report.results if r.plan and r.peak_bytes]
+        smallest = report.smallest
         if report.fits:
             return "No plan to choose."
-        if not peaks or report.budget_on == "live":
+        if smallest is None or report.budget_on == "live":
             return "Nothing fits the budget."
-        peak, strategy = min(peaks)
-        return f"Nothing fits the budget; the smallest is {strategy}, {format_bytes(peak)}."
+        size = format_bytes(smallest.peak_bytes or 0)
+        return f"Nothing fits the budget; the smallest is {smallest.strategy}, {size}."
     chosen = report[report.chosen]
     replay = report.replay
     failure = f": {replay.reason}" if replay and replay.reason else ""

@@ -61,6 +61,17 @@ def test_nothing_fits():
     assert not Path("plan.json").exists()
 
 
+def test_fixed_offsets_that_clash_leave_no_plan():
+    Path("clash.csv").write_text("id,lower,upper,size,offset\na,0,2,8,0\nb,1,3,8,4\n")
+    run = cli.run("compare", "clash.csv")
+    assert (run.status, "No plan to choose" in run.stdout) == (1, True)
+
+
+def test_a_csv_plan_cannot_be_replayed():
+    cli.run("compare", "tiny.json", "-s", "pack", "--save-plan", "plan.csv")
+    assert "a CSV plan has no schedule" in cli.run("replay", "tiny.json", "plan.csv").stderr
+
+
 def test_one_bad_file_does_not_stop_the_others():
     Path("cut.json").write_text(json.dumps(TINY)[:50])
     run = cli.run("compare", "cut.json", "gone.json", "tiny.json", "--json")
@@ -81,6 +92,7 @@ def test_one_bad_file_does_not_stop_the_others():
         ("--pass inplace", "did you mean 'in-place'?"),
         ("--bugdet 1", "--budget-on"),
         ("-s pack --save-plan tiny.json", "would overwrite this trace"),
+        ("-s pack --save-plan tiny.json/plan.json", "tiny.json is a file, not a folder"),
         ("--baseline tiny.json", "not a report"),
         ("--baseline tiny.json --tolerance 2", "write it like 2%"),
     ],

@@ -22,7 +22,7 @@ class Run:
 
 
 def run(*arguments):
-    stdout, stderr = (io.TextIOWrapper(io.BytesIO(), "utf-8", write_through=True) for _ in "12")
+    stdout, stderr = io.StringIO(), io.StringIO()
     with redirect_stdout(stdout), redirect_stderr(stderr), pytest.raises(SystemExit) as stopped:
         main([str(argument) for argument in arguments])
-    return Run(stopped.value.code, *(s.buffer.getvalue().decode() for s in (stdout, stderr)))
+    return Run(stopped.value.code, stdout.getvalue(), stderr.getvalue())

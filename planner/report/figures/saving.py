@@ -36,10 +36,7 @@ def saved_figure(path: Path, size: tuple[float, float] = (8.5, 4.2)) -> Iterator
 
 def save_figures(report: TraceReport, prefix: Path, extension: str, jobs: int | None) -> None:
     """Every figure that applies to this trace, as PREFIX-NAME.EXTENSION."""
-    trace = report.trace
-    smallest = min(
-        (r for r in report.results if r.plan), key=lambda r: r.peak_bytes or 0, default=None
-    )
+    trace, smallest = report.trace, report.smallest
     plan = report.plan or (smallest.plan if smallest else None)
     figures: dict[str, tuple[Callable[..., None], tuple[object, ...]]] = {
         "strategies": (plot_strategies, (report,)),

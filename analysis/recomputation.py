@@ -1,0 +1,38 @@
+"""What does recomputation cost, for DTR and for remat?"""
+
+import planner
+from analysis.pages import FOLDER, TRACES, write_table
+from planner.report.figures import plot_overhead
+from planner.report.figures.saving import saved_figure
+
+STRATEGIES = ("checkpoint", "dtr", "dtr-online", "remat")
+SHARES = (90, 80, 70, 60, 50, 40, 30, 20)
+TABULATED = (70, 50)
+PLOTTED = ("resnet110-train", "googlenet-train", "unet-train", "gpt-train")
+
+
+def main() -> None:
+    budgets = [f"{share}%" for share in SHARES]
+    sweeps = {
+        path.stem: planner.sweep(path, STRATEGIES, budgets, bound=True)
+        for path in TRACES
+        if path.stem.endswith("-train")
+    }
+    rows = []
+    for name, sweep in sweeps.items():
+        for share in TABULATED:
+            point = sweep.points[SHARES.index(share)]
+            overheads = [r.recompute_overhead if r.status == "ok" else None for r in point.results]
+            cells = ["-" if o is None else f"{o:.1%}" for o in [*overheads, point.bound_overhead]]
+            rows.append([name, f"{share}%", *cells])
+    headings = ["Trace", "Budget", *(f"`{name}`" for name in STRATEGIES), "Bound"]
+    write_table("recomputation", headings, rows)
+    with saved_figure(FOLDER / "recomputation.png", (11, 6.5)) as figure:
+        for ax, name in zip(figure.subplots(2, 2).flat, PLOTTED, strict=True):
+            plot_overhead(ax, sweeps[name])
+            ax.set_title(name, loc="left")
+            ax.get_legend().set_visible(name == PLOTTED[1])
+
+
+if __name__ == "__main__":
+    main()
