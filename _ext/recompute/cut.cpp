@@ -176,7 +176,7 @@ Floor memory_floor(const StorageGraph& graph) {
 
 // The cheapest choice at a given price per byte is a minimum cut. Each next price is the one at
 // which the best choices so far on either side of the budget cost the same.
-CutSchedule cut_at_peak(const StorageGraph& graph, i64 budget, i64& work) {
+CutSchedule cut_at_peak(const StorageGraph& graph, i64 budget, i64 work) {
   const std::vector<i64> loads = graph.loads(graph.recorded_steps());
   const int at = highest(loads);
   const Crossing crossing(graph, at);

@@ -22,6 +22,6 @@ struct CutSchedule {
 };
 
 // The cheapest way to bring the recorded peak within the budget. Later peaks may exceed it.
-CutSchedule cut_at_peak(const StorageGraph& graph, i64 budget, i64& work);
+CutSchedule cut_at_peak(const StorageGraph& graph, i64 budget, i64 work);
 
 }  // namespace planner

@@ -1,11 +1,9 @@
-// The edits that the search tries. Each is made on trial, for the caller to judge.
+// The moves that the search tries. Each is made on trial, for the caller to judge.
 #pragma once
 
 #include <vector>
 
-#include "recompute/pressure.hpp"
-#include "recompute/random.hpp"
-#include "recompute/timeline.hpp"
+#include "recompute/editor.hpp"
 
 namespace planner {
 
@@ -13,45 +11,29 @@ class Moves {
  public:
   Moves(const StorageGraph& graph, Timeline& timeline, const Pressure& pressure, Dice& dice);
 
+  // Returns false, having edited nothing, if what it drew is impossible or unpromising.
   bool try_one();
-  // Each returns false, having edited nothing, if what it drew is impossible or unpromising.
-  bool evict();     // free a storage between two uses, and remake it for the second
-  bool hold();      // remove a repeat, so that the earlier copy is held instead
-  bool hoist();     // run a repeat earlier
-  bool exchange();  // hold one storage and evict others in its place
+
+  // From now on, most moves are about what is held during this run. kNone spreads them evenly.
+  void aim_at(int run);
 
  private:
-  struct Step {
-    int op;
-    int replaces;  // a later repeat of the operator, or kNone
-  };
+  bool evict();            // free a storage between two uses, and remake it for the second
+  void hold(int run);      // remove a repeat, so that the earlier copy is held instead
+  void exchange(int run);  // the same, and evict other storages in its place
+  bool hoist(int run);     // run a repeat earlier
 
   bool evict_after(int storage, int event, bool regardless);
-
-  void begin_plan(int target);
-  double plan_inputs(int op, double limit);
-  double plan_storage(int storage, double limit);
-  void abandon_plan_from(std::size_t step);
-  void apply_plan();
-
-  int insert(int op, int before);
-  void erase(int run);
-  void suspect(int run);
-  int first_reader(int run) const;
-  void tidy(bool postpone);
+  int pick(const std::vector<int>& pool) { return pool[dice_.below(pool.size())]; }
+  int pick_repeat();
+  int a_little_before(int run);
 
   const StorageGraph& graph_;
   Timeline& timeline_;
   const Pressure& pressure_;
   Dice& dice_;
-  std::vector<int> evictable_;
-  std::vector<int> unread_;  // what the repeats erased by this move used to read
-
-  std::vector<Step> plan_;  // repeats to put before `target_`, in order
-  std::vector<char> planned_;
-  int target_ = 0, visits_left_ = 0;
-  double price_noise_ = 1;
-  std::vector<std::pair<int, int>> suspects_;  // a heap of (operator, repeat that lost a reader)
+  Editor editor_;
+  std::vector<int> evictable_, aimed_;  // storages; the large ones appear many times
 };
 
 }  // namespace planner

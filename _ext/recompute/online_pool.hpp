@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "core/column.hpp"
-#include "recompute/random.hpp"
+#include "recompute/dice.hpp"
 
 namespace planner {
 

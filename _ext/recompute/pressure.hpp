@@ -11,18 +11,27 @@ namespace planner {
 
 class Pressure {
  public:
-  // `price` is a first guess in nanoseconds per byte, and `grain` a typical storage's size.
-  Pressure(Timeline& timeline, i64 budget, double price, double grain, std::vector<double> weights);
-  const std::vector<double>& weights() const { return weights_; }
+  // The terms for one round of the search.
+  struct Terms {
+    double rise = 0, fall = 0;  // how fast prices move, as shares
+    double ceiling = 1;         // the highest price, in times the first guess
+    double softness = 0;  // the price sets in over this many bytes on either side of the budget
+    i64 toll = 0;         // bytes added to every overflow, so that clearing one beats shaving it
+  };
 
-  // The price sets in gradually over this many bytes on either side of the budget.
-  void soften(double bytes) { softness_ = std::max(bytes, 0.5); }
-  void adapt(double rise, double fall);
+  // `guess` is in nanoseconds per byte, and `grain` is a typical storage's size. `prices` may be
+  // empty.
+  Pressure(Timeline& timeline, i64 budget, double guess, double grain, std::vector<double> prices);
+
+  void adapt(const Terms& terms);
+
+  const std::vector<double>& prices() const { return prices_; }
+  double price_of_overflow() const;  // the mean over the windows that are over budget
+  double penalty() const { return penalty_; }
 
   // Measures the timeline's trial. If that is committed, call `commit` next.
   double penalty_change();
   void commit();
-  double mean_weight() const;
 
   // Per byte, about what it saves to free memory between two runs, and costs to hold more.
   double relief(int after, int before) const { return between(relief_, after, before); }
@@ -31,23 +40,26 @@ class Pressure {
  private:
   void refresh();
   double overflow(int window, i64 entry, i64 peak);
-  double excess(double over) const {
+
+  double charged_bytes(double over) const {
     if (over >= softness_) return over;
     return over <= -softness_ ? 0 : (over + softness_) * (over + softness_) / (4 * softness_);
   }
 
+  // A window's price applies at its peak.
   double between(const std::vector<double>& sums, int after, int before) const {
-    const int first = timeline_.window_of(after), last = timeline_.window_of(before);
-    const auto& windows = timeline_.windows();
-    const double sum = sums[last + !timeline_.precedes(before, windows[last].peak_run)] -
-                       sums[first + !timeline_.precedes(after, windows[first].peak_run)];
-    return std::max(sum, 0.0);
+    const auto up_to = [&](int run) {
+      const int window = timeline_.window_of(run);
+      return sums[window + !timeline_.precedes(run, timeline_.windows()[window].peak_run)];
+    };
+    return std::max(up_to(before) - up_to(after), 0.0);
   }
 
   Timeline& timeline_;
-  i64 budget_;
-  double first_price_, grain_, softness_ = 0.5;
-  std::vector<double> weights_, overflows_;
+  i64 budget_, toll_ = 0;
+  double guess_, grain_, softness_ = 0.5, penalty_ = 0;
+  std::vector<double> prices_;
+  std::vector<double> overflows_;  // of each window; negative where it has room
   std::vector<std::pair<int, double>> trial_overflows_;
   std::vector<double> relief_, strain_;  // running sums over the windows
 };

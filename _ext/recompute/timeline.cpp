@@ -19,7 +19,7 @@ Timeline::Timeline(const StorageGraph& graph, const std::vector<int>& steps)
       view_costs_(graph.storages.size(), kNone),
       view_seen_(graph.ops.size(), kNone),
       storage_touched_(graph.storages.size()) {
-  const int stages_per_window = std::max(1.0, std::sqrt(graph.finish()) * 0.2);
+  const int stages_per_window = std::max(1.0, std::sqrt(graph.finish()) * 0.18);
   const int windows = graph.finish() / stages_per_window + 1;
   members_.resize(windows);
   windows_.resize(windows);
@@ -227,11 +227,11 @@ Timeline::Window Timeline::scan(int w) {
   return window;
 }
 
-double Timeline::overflow(int window, i64 room) {
+double Timeline::overflow(int window, i64 room, i64 toll) {
   double squares = 0;
   for (int id : members_[window]) {
     const Run& run = runs_[id];
-    const double over = std::max<i64>(run.rise - room, 0) * run.present;
+    const double over = (run.rise - room + toll) * ((run.rise > room) & run.present);
     squares += over * over;
     room -= run.net;
   }

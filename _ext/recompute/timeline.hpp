@@ -2,7 +2,7 @@
 // memory, then commit or roll back.
 //
 // Every read takes the newest copy, and a copy is freed after its last read, so any set of repeats
-// is a valid schedule. Runs are grouped into about sqrt(n) windows, and an edit rescans only the
+// is a valid schedule. Runs are grouped into O(sqrt n) windows, and an edit rescans only the
 // windows that it touches.
 #pragma once
 
@@ -67,7 +67,8 @@ class Timeline {
   void measure(auto changed);
 
   // The Euclidean norm of the amounts by which a window's runs exceed `room`, as edited so far.
-  double overflow(int window, i64 room);
+  // Each such amount counts `toll` more.
+  double overflow(int window, i64 room, i64 toll);
 
   void commit();  // needs `measure`
   void roll_back();
