@@ -90,8 +90,9 @@ i32 Chooser::choose_box(const Stretch& valley, i32 column) {
     const double doubt = 1 + 0.5 * tiling_.regret(box);
     double worth = preference_[box] / (doubt * doubt);
     const i64 top = valley.height + size;
-    if (start == valley.span.start)
+    if (start == valley.span.start) {
       worth *= wall_bonus_ * (top == valley.left_wall ? kLevelBonus : 1);
+    }
     if (end == valley.span.end) worth *= wall_bonus_ * (top == valley.right_wall ? kLevelBonus : 1);
     if (worth > most) most = worth, best = box;
   }

@@ -3,6 +3,18 @@
 #include <algorithm>
 
 namespace planner::packing {
+namespace {
+
+// The first range that ends above `address`. It is usually near, so the steps start small.
+template <class Iterator>
+Iterator first_ending_above(Iterator first, Iterator stop, i64 address) {
+  i64 step = 1;
+  for (; step < stop - first && first[step - 1].to <= address; step *= 4) first += step;
+  return std::partition_point(first, first + std::min<i64>(step, stop - first),
+                              [address](const auto& range) { return range.to <= address; });
+}
+
+}  // namespace
 
 Occupancy::Occupancy(const Puzzle& puzzle, Meter& meter)
     : meter_(meter), leaves_(puzzle.columns), nodes_(2 * leaves_) {
@@ -21,7 +33,9 @@ void Occupancy::each_covering_node(const Box& box, Visit visit) const {
 
 // Returns false if all of the range was there already.
 bool Occupancy::add(Ranges& ranges, Range range) {
-  const auto first = std::ranges::lower_bound(ranges, range.from, {}, &Range::to);
+  const bool is_on_top = !ranges.empty() && ranges.back().from <= range.from;
+  const auto first = first_ending_above(is_on_top ? ranges.end() - 1 : ranges.begin(), ranges.end(),
+                                        range.from - 1);
   if (first == ranges.end() || first->from > range.to) {
     ranges.insert(first, range);
     return true;
@@ -70,7 +84,7 @@ i64 Occupancy::lowest_gap(const Box& box, i64 alignment, i64 from) {
     for (std::size_t i = 0; i < cursors_.size(); ++i) {
       auto& [next, stop] = cursors_[i];
       if (next->from >= offset + box.size) continue;
-      if (next->to <= offset) next = std::ranges::upper_bound(next, stop, offset, {}, &Range::to);
+      if (next->to <= offset) next = first_ending_above(next, stop, offset);
       for (; next != stop && next->from < offset + box.size; ++next, ++steps) {
         offset = std::max(offset, alignment == 1 ? next->to : round_up(next->to, alignment));
       }

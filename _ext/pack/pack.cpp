@@ -17,8 +17,9 @@ constexpr double kWorkPerEffort = 5e8;
 // An empty block conflicts with nothing, so it stays at 0 or where it is fixed.
 Offsets offsets_of_empty_blocks(const Problem& problem) {
   Offsets offsets(problem.blocks());
-  for (i64 block = 0; block < problem.blocks(); ++block)
+  for (i64 block = 0; block < problem.blocks(); ++block) {
     offsets[block] = std::max<i64>(problem.offset[block], 0);
+  }
   return offsets;
 }
 

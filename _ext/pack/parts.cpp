@@ -52,8 +52,9 @@ Puzzle extract(const Puzzle& puzzle, const Part& part) {
   }
   if (puzzle.constrained()) {
     const auto rules = std::span(puzzle.rules).subspan(part.first, part.count);
-    if (std::ranges::count(rules, Rule{}) < part.count)
+    if (std::ranges::count(rules, Rule{}) < part.count) {
       piece.rules.assign(rules.begin(), rules.end());
+    }
   }
   return piece;
 }

@@ -16,8 +16,9 @@ Repair::Repair(const Puzzle& puzzle, Meter& meter, const Layout& best, i64 goal)
   const i64 margin = std::max<i64>(best.arena - goal, goal / 20);
   const i64 nearly_full = std::min(goal - margin, std::ranges::max(loads_));
   std::vector<bool> tight(puzzle.columns);
-  for (i32 column = 0; column < puzzle.columns; ++column)
+  for (i32 column = 0; column < puzzle.columns; ++column) {
     tight[column] = loads_[column] >= nearly_full;
+  }
   add_boxes_live_in(tight);
   for (i32 box = 0; box < puzzle.count(); ++box) {
     if (puzzle.rule(box).fixed != kNone) in_core_[box] = true;

@@ -18,7 +18,7 @@ namespace {
 constexpr i32 kLongPuzzle = 20'000;   // boxes
 constexpr i32 kHugePuzzle = 200'000;  // boxes
 constexpr double kNegligibleGap = 0.0005;
-constexpr double kGapWorthFullEffort = 0.01;
+constexpr double kGapWorthFullEffort = 0.0025;
 constexpr double kLeastShareOfEffort = 0.2;
 
 // One shape of part, with every place where it occurs: repeated steps are solved once.
@@ -142,6 +142,7 @@ Layout solve(Puzzle puzzle, const Task& task, Meter& meter) {
   Pieces pieces = distinct_pieces(puzzle, peel_and_split(puzzle, layout.offsets), meter);
   puzzle = {};
 
+  // On a huge puzzle, one more pass takes longer than the last sliver is worth.
   i64 good_enough = layout.lower_bound;
   if (all_boxes > kHugePuzzle && task.target < layout.lower_bound) {
     good_enough += static_cast<i64>(kNegligibleGap * static_cast<double>(good_enough));
@@ -160,8 +161,9 @@ Layout solve(Puzzle puzzle, const Task& task, Meter& meter) {
   for (const auto& piece : pieces) {
     layout.arena = std::max(layout.arena, piece->top());
     for (const auto [first, count, base] : piece->parts) {
-      for (i32 box = 0; box < count; ++box)
+      for (i32 box = 0; box < count; ++box) {
         layout.offsets[first + box] = base + piece->best.offsets[box];
+      }
     }
   }
   return layout;

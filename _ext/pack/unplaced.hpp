@@ -37,8 +37,9 @@ class Unplaced {
     for (i32 column = puzzle.columns - 1; column >= 0; --column) {
       first_from_[column] = std::min(first_from_[column], first_from_[column + 1]);
     }
-    for (i64 at = words_ * puzzle.columns - 1; at >= 0; --at)
+    for (i64 at = words_ * puzzle.columns - 1; at >= 0; --at) {
       outliving_[at] |= outliving_[at + words_];
+    }
     meter.spend(4 * std::ssize(outliving_));
   }
 

@@ -5,9 +5,10 @@ from typing import Annotated
 
 import msgspec
 
-from planner._native import packing
-from planner.core.columns import Column
+from planner._native import lifetimes, packing
+from planner.core.columns import NONE, Column
 from planner.core.lifetimes import Blocks
+from planner.core.plan import Plan
 from planner.core.units import MAX_BYTES
 from planner.strategies.fixed_offsets import placeable_lifetimes
 from planner.strategies.options import Options
@@ -35,7 +36,16 @@ def pack_schedule(request: Request, schedule: Column | None = None, effort: floa
         return offsets
 
     plan = place_lifetimes(request, packer, placeable_lifetimes(request, schedule))
-    return Planned(plan, optimal=all(proofs))
+    return Planned(plan, optimal=all(proofs) and _proof_covers(request, plan))
+
+
+def _proof_covers(request: Request, plan: Plan) -> bool:
+    """The packer is told which writes are in place. Only the bound holds for any other choice."""
+    trace, unit = request.trace, request.alignment
+    if (trace.buffers.overwrites == NONE).all():
+        return True
+    arena = plan.peak_bytes - trace.external_bytes(unit)
+    return arena == lifetimes.peak(trace, plan.schedule, unit, False)
 
 
 def _run(request: Request, options: PackOptions) -> Planned:

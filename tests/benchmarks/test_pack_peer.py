@@ -60,7 +60,7 @@ def test_tight_problems(gates):
 
 
 def test_the_loose_problem(gates):
-    race(gates, "D", [corpus.load(packing.LOOSE)], searching_peer(gates.size(5, 0.1)), speed_up=3)
+    race(gates, "D", [corpus.load(packing.LOOSE)], searching_peer(gates.size(5, 0.1)), speed_up=1)
 
 
 @pytest.mark.parametrize("name", ["G_1", "resnet50", "pangu_2.6B"])

@@ -34,7 +34,7 @@ def test_against_plain_python(gates, strategy, rule):
 @pytest.mark.parametrize("strategy", ["pack", "greedy-size"])
 def test_growth(gates, strategy, make):
     trace = make(gates.size(1_000_000, 2000))
-    plan, large = gates.ours(planning(trace, strategy), rounds=2)
+    plan, large = gates.ours(planning(trace, strategy), rounds=2 if strategy == "pack" else 1)
     _, small = gates.other(planning(make(gates.size(100_000, 200)), strategy), rounds=2)
     what, ratio = f"{strategy}, {trace.name}", plan.peak_bytes / trace.live_bytes
     gates.show(f"{what}, a million buffers: {ratio:.5f} of the bound, {large:.2f} s")

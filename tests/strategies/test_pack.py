@@ -86,6 +86,13 @@ def test_a_proof_about_the_peak_holds_for_the_whole_trace():
     assert (answer.plan.peak_bytes, answer.optimal) == (6000, True)
 
 
+def test_no_proof_rests_on_which_writes_are_in_place():
+    """Written over `a`, `b` would need no bytes of its own."""
+    buffers = [{"id": "a", "size": 8, "offset": 0}, {"id": "b", "size": 8, "overwrites": "a"}]
+    answer = packed(trace_of(buffers, [op("f", "", "a"), op("g", "a", "b")]))
+    assert answer.optimal == (answer.plan.peak_bytes == 8)
+
+
 def test_repeated_steps_are_placed_above_whatever_spans_each():
     steps = [
         box._replace(start=box.start + 20 * step, end=box.end + 20 * step)
