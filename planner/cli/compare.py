@@ -89,19 +89,20 @@ def compare(
     gate = None if baseline is None else Baseline(baseline, parse_tolerance(tolerance))
 
     traces, errors = _load_all(files, device, passes or [])
-    report = evaluate(
-        traces,
-        strategies,
-        budget,
-        budget_on=budget_on.value,
-        alignment=align,
-        capacity=capacity,
-        time_limit=time_limit,
-        separate_streams=separate_streams,
-        bound=bound,
-        replay=replay.value,
-        jobs=jobs,
-    )
+    with console.stdout_kept_clean():
+        report = evaluate(
+            traces,
+            strategies,
+            budget,
+            budget_on=budget_on.value,
+            alignment=align,
+            capacity=capacity,
+            time_limit=time_limit,
+            separate_streams=separate_streams,
+            bound=bound,
+            replay=replay.value,
+            jobs=jobs,
+        )
     _show(report, errors, Format.json if as_json else output)
     if save_plan is not None:
         several = len(traces) + len(errors) > 1

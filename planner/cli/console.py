@@ -1,6 +1,8 @@
 """Results go to stdout; progress, notes and errors to stderr."""
 
 import json
+import os
+import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -33,6 +35,19 @@ def error(message: object) -> None:
 
 def print_json(document: Any) -> None:
     print(json.dumps(msgspec.to_builtins(document), indent=2))  # ASCII, so any terminal takes it
+
+
+@contextmanager
+def stdout_kept_clean() -> Iterator[None]:
+    """What a user's strategy prints from C or a child process goes to stderr."""
+    sys.stdout.flush()
+    results = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        os.dup2(results, 1)
+        os.close(results)
 
 
 class ProgressBars:

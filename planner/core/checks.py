@@ -1,6 +1,7 @@
 """The rules of a valid trace. Compiled code indexes freely because these have passed."""
 
 from collections.abc import Callable
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,7 @@ Cause = str | Callable[[int], str]
 
 
 def check_alignment(alignment: int) -> None:
-    if not 1 <= alignment <= MAX_ALIGNMENT:
+    if not isinstance(alignment, Integral) or not 1 <= alignment <= MAX_ALIGNMENT:
         raise InputError(f"alignment must be from 1 to {MAX_ALIGNMENT}, not {quote(alignment)}")
 
 

@@ -76,7 +76,7 @@ class Buffers:
 
     @classmethod
     def of(cls, ids: Sequence[str], meta: RowMeta | None = None, **columns: ArrayLike) -> "Buffers":
-        return cls(ids=ids, meta=meta or {}, **_filled(BUFFER_DEFAULTS, columns, len(ids)))
+        return cls(ids=tuple(ids), meta=meta or {}, **_filled(BUFFER_DEFAULTS, columns, len(ids)))
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -106,7 +106,10 @@ class Ops:
         if any(len(rows) != len(names) for rows in lists.values()):
             raise ValueError("every operator needs its own list")
         return cls(
-            names=names, meta=meta or {}, **lists, **_filled(OP_DEFAULTS, columns, len(names))
+            names=tuple(names),
+            meta=meta or {},
+            **lists,
+            **_filled(OP_DEFAULTS, columns, len(names)),
         )
 
     def __len__(self) -> int:

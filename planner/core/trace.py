@@ -93,7 +93,7 @@ class Trace:
         columns += [b.external, b.keep, ops.cost, ops.recomputable, ops.repeat_skips_updates]
         for lists in (ops.inputs, ops.outputs, ops.updates):
             columns += [lists.offsets, lists.values]
-        digest = hashlib.sha256(msgspec.json.encode([list(b.ids), len(ops)]))
+        digest = hashlib.sha256(msgspec.json.encode([b.ids, len(ops)]))
         for values in columns:
             digest.update(np.ascontiguousarray(values, dtype="<i8").data)
         return f"{_DIGEST_SCHEME}:{digest.hexdigest()}"

@@ -14,8 +14,12 @@ for _power, _prefix in enumerate("kmgtp", start=1):
 _QUANTITY = re.compile(r"(\d{1,30}\.?\d{0,30}|\.\d{1,30})(e\+?\d{1,2})?\s*([a-z%]*)")
 
 
-def parse_bytes(text: int | str, whole: int | None = None) -> int:
+def parse_bytes(text: float | str, whole: int | None = None) -> int:
     """Read `4096`, `6GiB` or `1.5 GB`; given the `whole`, also a share of it such as `50%`."""
+    if (
+        isinstance(text, float) and 1024 <= text <= MAX_BYTES
+    ):  # a smaller one may be meant as a share
+        return int(text)
     match = _QUANTITY.fullmatch(str(text).strip().lower().replace("_", ""))
     units = _UNITS if whole is None else {**_UNITS, "%": Fraction(whole, 100)}
     examples = "4096, 512MiB or 6GiB" + ("" if whole is None else ", or a share such as 50%")

@@ -10,6 +10,8 @@ from planner.core.trace import Trace
 from planner.core.units import format_bytes, parse_bytes
 from planner.diagnosis.results import Trial, Tuning
 from planner.diagnosis.search import Search, handicap
+from planner.formats.files import StrPath
+from planner.formats.loading import as_trace
 from planner.report.parallel import run_all
 
 _MAX_SETTINGS = 200
@@ -21,8 +23,11 @@ _BISECTION_STEPS = 40_000_000
 _SCAN_STEPS = 20_000_000
 
 
-def tune(trace: Trace, capacity: int | str | None = None, *, jobs: int | None = None) -> Tuning:
+def tune(
+    trace: Trace | StrPath, capacity: int | str | None = None, *, jobs: int | None = None
+) -> Tuning:
     """The settings under which PyTorch's allocator reserves least, among those that survive."""
+    trace = as_trace(trace)
     model = TorchModel(trace)
     limit = None if capacity is None else parse_bytes(capacity)
     search = Search(model, limit, model.fatal_failure, jobs)

@@ -30,6 +30,10 @@ def load(path: StrPath, device: str | None = None) -> Trace:
     return trace
 
 
+def as_trace(trace: Trace | StrPath) -> Trace:
+    return trace if isinstance(trace, Trace) else load(trace)
+
+
 def _reader_for(file: InputFile) -> Reader:
     if len(file.head) < 1024 and not file.head_text.strip():
         raise InputError("the file is empty")

@@ -12,6 +12,8 @@ def save(item: Trace | Plan, path: StrPath, *, trace: Trace | None = None) -> No
 
     A plan is written as minimalloc's CSV if the name ends in .csv, which needs its `trace`.
     """
+    if not isinstance(item, Trace | Plan):
+        raise TypeError(f"save takes a Trace or a Plan first, not {type(item).__name__}")
     as_csv = str(path).lower().removesuffix(".gz").endswith(".csv")
     if not as_csv:
         data = trace_file.encode(item) if isinstance(item, Trace) else plan_file.encode(item)

@@ -1,7 +1,9 @@
 """Typed JSON documents: fast when the file is exact, forgiving or explicit when it is not."""
 
+import json
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import msgspec
@@ -17,7 +19,11 @@ def parse(data: bytes, first_line: int = 1) -> Any:
     try:
         return msgspec.json.decode(data)
     except msgspec.DecodeError as error:
-        raise syntax_error(data, error, first_line) from None
+        fault = syntax_error(data, error, first_line)
+    if b"NaN" in data or b"Infinity" in data:  # not JSON, but Python writes them; kept as text
+        with suppress(ValueError):
+            return msgspec.json.decode(json.dumps(json.loads(data, parse_constant=str)))
+    raise fault
 
 
 def syntax_error(data: bytes, error: msgspec.DecodeError, first_line: int = 1) -> InputError:

@@ -11,12 +11,12 @@ import numpy as np
 from planner.core.trace import Trace
 from planner.execution.replaying import Backend, Replay, pick_backend, try_replay
 from planner.formats.files import StrPath
-from planner.formats.loading import load
+from planner.formats.loading import as_trace
 from planner.report.parallel import run_all
 from planner.report.results import Report, Result, TraceReport
 from planner.strategies.bound import recompute_bound
 from planner.strategies.floor import target_bytes
-from planner.strategies.registry import Choice, choose
+from planner.strategies.registry import Asked, Choice, choose_each
 from planner.strategies.solving import attempt, make_request
 from planner.strategies.strategy import BudgetOn, Planned, Request, Simulated
 
@@ -26,7 +26,7 @@ _RECOMPUTE = ("dtr", "dtr-online", "remat")
 
 def evaluate(
     traces: Iterable[Trace | StrPath] | Trace | StrPath,
-    strategies: Iterable[str] | str | None = None,
+    strategies: Asked | None = None,
     budget: int | str | None = None,
     *,
     budget_on: BudgetOn = "arena",
@@ -44,11 +44,10 @@ def evaluate(
     Planning runs on `executor` if one is given, and otherwise on `jobs` threads.
     """
     backend = None if replay == "off" else pick_backend(replay)
-    texts = [strategies] if isinstance(strategies, str) else strategies or []
-    asked = [choose(text) for text in dict.fromkeys(texts)]
+    asked = choose_each(strategies or [])
     requests = [
         make_request(
-            trace if isinstance(trace, Trace) else load(trace),
+            as_trace(trace),
             budget,
             budget_on=budget_on,
             alignment=alignment,
@@ -81,7 +80,7 @@ def evaluate(
 def _default_choices(trace: Trace) -> list[Choice]:
     names = [*_PLACEMENT, *(_RECOMPUTE if trace.ops else ())]
     names += ["torch"] if trace.history else []
-    return [choose(name) for name in names]
+    return choose_each(names)
 
 
 def run_strategies(

@@ -3,6 +3,7 @@
 import importlib
 import importlib.util
 import inspect
+import pickle
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping
@@ -25,6 +26,7 @@ from planner.core.errors import (
 )
 from planner.core.lifetimes import Lifetimes
 from planner.core.plan import Plan
+from planner.core.trace import Trace
 from planner.core.units import MAX_BYTES
 from planner.strategies.floor import target_bytes
 from planner.strategies.options import Options
@@ -58,7 +60,7 @@ def from_file(path: str, name: str) -> Strategy:
         except (Exception, SystemExit) as error:
             del sys.modules[module_name]
             raise InputError(f"{path} cannot be imported: {describe_crash(error)}") from None
-    functions = {k: v for k, v in vars(sys.modules[module_name]).items() if inspect.isroutine(v)}
+    functions = {k: v for k, v in vars(sys.modules[module_name]).items() if callable(v)}
     if name not in functions:
         raise InputError(f"{path} has no function {quote(name)}; {suggest(name, functions)}")
     return as_strategy(name, functions[name])
@@ -76,6 +78,8 @@ class _Runner:
     returns: Returns | None
 
     def __call__(self, request: Request, options: Options) -> Planned:
+        if request.separate_streams and self.returns != "schedule":
+            raise NotApplicableError("only our own packers keep streams apart")
         lifetimes = Lifetimes(request.trace, request.alignment)
         wanted = inspect.signature(self.function).parameters
         # Offered by name, so that a function asks only for what it uses.
@@ -87,7 +91,7 @@ class _Runner:
         extras = {name: offer() for name, offer in offers.items() if name in wanted}
         try:
             with redirect_stdout(sys.stderr):  # a stray print must not spoil a report
-                answer = self.function(request.trace, **extras)
+                answer = self.function(_copy_of(request.trace), **extras)
                 answer = list(answer) if isinstance(answer, Iterator) else answer
         except (NotApplicableError, BudgetError):
             raise
@@ -97,6 +101,8 @@ class _Runner:
         if isinstance(answer, Plan):
             if answer.trace not in (None, request.trace.digest):
                 raise InvalidPlanError("it returned a plan for another trace")
+            if answer.alignment % request.alignment:
+                raise InvalidPlanError(f"its plan is not aligned to {request.alignment}, as asked")
             return Planned(answer)
         if isinstance(answer, Mapping):
             return Planned(_plan_from_ids(lifetimes, answer))
@@ -115,6 +121,12 @@ class _Runner:
         expected = f"{len(trace.buffers)} buffers or {len(lifetimes.blocks)} blocks"
         nor = ", nor a schedule in recorded order" if could_be_schedule else ""
         raise InvalidPlanError(f"its {len(numbers)} numbers are not offsets for {expected}{nor}")
+
+
+def _copy_of(trace: Trace) -> Trace:
+    """Whatever the function does to its trace, the verifier and other strategies see ours."""
+    copy: Trace = pickle.loads(pickle.dumps(trace, pickle.HIGHEST_PROTOCOL))
+    return copy
 
 
 def _whole_numbers(answer: Any) -> Column:

@@ -1,6 +1,6 @@
 """Finding a strategy by the text that the user typed."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cache
 from typing import TypeVar, get_args
@@ -14,6 +14,8 @@ from planner.strategies.strategy import Strategy
 ENTRY_POINT_GROUP = "planner.strategies"
 
 F = TypeVar("F", bound=custom.Function)
+
+Asked = Iterable[str | custom.Function] | str | custom.Function
 
 _registered: dict[str, Strategy] = {}
 
@@ -70,8 +72,20 @@ def strategies() -> dict[str, Strategy]:
     return _installed() | _registered | _built_in()
 
 
-def choose(text: str) -> Choice:
-    """Read `NAME[:key=value,...]` or `file.py:function`."""
+def choose_each(asked: Asked) -> list[Choice]:
+    """One or several, each once."""
+    each = [asked] if isinstance(asked, str) or callable(asked) else asked
+    choices = [choose(text) for text in dict.fromkeys(each)]
+    if len({choice.text for choice in choices}) < len(choices):
+        raise InputError("two functions have one name; give them names with planner.strategy")
+    return choices
+
+
+def choose(text: str | custom.Function) -> Choice:
+    """Read `NAME[:key=value,...]` or `file.py:function`, or take the function itself."""
+    if not isinstance(text, str):
+        name = getattr(text, "__name__", type(text).__name__)
+        return Choice(name, custom.as_strategy(name, text), Options())
     path, _, function = text.rpartition(":")
     if path.endswith(".py"):
         return Choice(text, custom.from_file(path, function), Options())

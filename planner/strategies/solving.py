@@ -17,6 +17,9 @@ from planner.core.plan import Plan
 from planner.core.trace import Trace
 from planner.core.units import format_bytes, parse_bytes
 from planner.core.verify import Figures, verify
+from planner.formats.files import StrPath
+from planner.formats.loading import as_trace
+from planner.strategies.custom import Function
 from planner.strategies.floor import explain_miss
 from planner.strategies.registry import Choice, choose
 from planner.strategies.strategy import BudgetOn, Planned, Request, Simulated
@@ -54,7 +57,7 @@ def make_request(
     check_alignment(alignment)
     return Request(
         trace,
-        alignment,
+        int(alignment),
         None if budget is None else parse_bytes(budget, whole=trace.live_bytes),
         budget_on,
         time_limit,
@@ -107,8 +110,8 @@ def _excess(needed: int, budget: int) -> str | None:
 
 
 def solve(
-    trace: Trace,
-    strategy: str = "pack",
+    trace: Trace | StrPath,
+    strategy: str | Function | None = None,
     budget: int | str | None = None,
     *,
     budget_on: BudgetOn = "arena",
@@ -116,8 +119,12 @@ def solve(
     time_limit: float | None = None,
     separate_streams: bool = False,
 ) -> Plan:
-    """A verified plan that fits the budget. `strategy` is `NAME[:key=value,...]`."""
-    choice = choose(strategy)
+    """A verified plan that fits the budget. `strategy` is `NAME[:key=value,...]` or a function.
+
+    The default is `pack`, or `remat` where there is a budget and there are operators.
+    """
+    trace = as_trace(trace)
+    choice = choose(strategy or ("remat" if budget is not None and trace.ops else "pack"))
     if choice.strategy.role == "allocator":
         raise InputError(f"{choice.strategy.name} is an allocator model, which makes no plan")
     request = make_request(
@@ -132,4 +139,4 @@ def solve(
     if result.status == "ok" and isinstance(result.answer, Planned):
         return result.answer.plan
     errors = {"not-applicable": NotApplicableError, "invalid": InvalidPlanError}
-    raise errors.get(result.status, BudgetError)(f"{strategy} on {trace.name}: {result.reason}")
+    raise errors.get(result.status, BudgetError)(f"{choice.text} on {trace.name}: {result.reason}")

@@ -25,6 +25,18 @@ def test_the_main_job_imports_nothing_heavy(tmp_path):
     assert imported.isdisjoint({"torch", "cupy", "matplotlib", "highspy"})
 
 
+def test_a_child_process_of_a_strategy_does_not_spoil_the_report(tmp_path):
+    (tmp_path / "s.py").write_text(
+        "import os\ndef run(t):\n os.system('echo hi')\n return range(4)"
+    )
+    planner.save(tiny(), tmp_path / "tiny.json")
+    arguments = ["compare", tmp_path / "tiny.json", "--json", "-s", f"{tmp_path}/s.py:run"]
+    done = subprocess.run(
+        [sys.executable, "-m", "planner", *arguments], cwd=ROOT, capture_output=True
+    )
+    assert (json.loads(done.stdout)["traces"][0]["replay"]["ok"], done.stderr) == (True, b"hi\n")
+
+
 # Says when the search has begun, so that the signal arrives in compiled code.
 ANNOUNCING = """
 import sys, threading
@@ -32,7 +44,7 @@ from planner._native import packing
 from planner.cli.app import main
 search = packing.pack
 def announced(*arguments):
-    threading.Timer(0.2, print, ["searching"], {"flush": True}).start()
+    threading.Timer(0.2, print, ["searching"], {"file": sys.stderr}).start()
     return search(*arguments)
 packing.pack = announced
 main()
@@ -53,7 +65,7 @@ def test_ctrl_c_stops_a_search_that_would_never_end(tmp_path, jobs):
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
     try:
-        assert process.stdout.readline() == "searching\n"
+        assert process.stderr.readline() == "searching\n"
         process.send_signal(signal.SIGINT)
         _, stderr = process.communicate(timeout=60)
     finally:

@@ -9,6 +9,7 @@ from planner.core.units import format_bytes, parse_bytes
     [
         (4096, 4096),
         ("4096.0", 4096),
+        (4096.9, 4096),
         ("6GiB", 6 * 2**30),
         (" 1.5 gib ", 3 * 2**29),
         ("24G", 24 * 2**30),
@@ -22,7 +23,7 @@ def test_sizes_as_people_type_them(text, count):
     assert parse_bytes(text, whole=1000) == count
 
 
-@pytest.mark.parametrize("text", ["", "-1", "0.5", "4,096", "6GIGS", "nan", "9999PiB", "50%"])
+@pytest.mark.parametrize("text", ["", "-1", "0.5", 0.5, "4,096", "6GIGS", "nan", "9999PiB", "50%"])
 def test_what_is_not_a_size(text):
     with pytest.raises(InputError):
         parse_bytes(text)

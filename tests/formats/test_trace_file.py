@@ -35,10 +35,11 @@ def test_saving_and_loading_loses_nothing(tmp_path_factory, trace):
         TEXT.replace("4096", "4096.0").encode(),
         TEXT.replace("4096", '"4096"').encode(),
         TEXT.replace('"input"', '" Input"').encode(),
+        json.dumps({**TINY, "source": {"loss": float("nan")}}).encode(),
         TEXT.replace("view_of", "viewOf").encode(),
         re.sub(r'"(\w+)":', lambda key: f'" {key[1].upper()}":', TEXT).encode(),
     ],
-    ids=range(12),
+    ids=range(13),
 )
 def test_as_people_save_it(tmp_path, data):
     (tmp_path / "trace.txt").write_bytes(data)
@@ -60,7 +61,8 @@ def test_numeric_ids(tmp_path):
         ("", "the file is empty"),
         (" \n", "the file is empty"),
         (TEXT[:200], "the JSON is cut off"),
-        (TEXT.replace("512", "NaN"), "line 26, column 12: invalid JSON at 'NaN,'"),
+        (TEXT.replace("512", "NaN"), "buffers[4].size: 'NaN' is not a plain whole number"),
+        (TEXT.replace("512", "big"), "line 26, column 12: invalid JSON at 'big,'"),
         ("hello", "unknown format"),
         ('{"a": 1}', "unknown format"),
         (TEXT.replace("planner-trace", "planner-plan"), "expected 'planner-trace'"),

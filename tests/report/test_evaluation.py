@@ -58,3 +58,11 @@ def test_a_budget_on_live_bytes_ignores_fragmentation():
     assert planner.solve(trace, "first-fit", 8, budget_on="live").peak_bytes == 10
     with pytest.raises(planner.BudgetError, match="reached 10 B, 2 B over the budget"):
         planner.solve(trace, "first-fit", 8)
+
+
+def test_solve_recomputes_by_default_only_under_a_budget(tmp_path):
+    planner.save(trace := residual_training(10), tmp_path / "t.json")
+    assert planner.solve(tmp_path / "t.json").strategy == "pack"
+    assert planner.solve(trace, budget=trace.live_bytes * 0.7).strategy == "remat"
+    with pytest.raises(planner.InputError, match="alignment must be"):
+        planner.solve(trace, alignment=2.5)

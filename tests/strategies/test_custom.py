@@ -73,6 +73,21 @@ def test_a_wrong_or_crashing_one_is_invalid_and_never_chosen(function, returns, 
     assert reason in report["mine"].reason
 
 
+def test_a_plan_of_a_looser_alignment_does_not_win():
+    planner.strategy("mine")(lambda trace: planner.solve(trace))
+    [report] = planner.evaluate(tiny(), ["mine", "pack"], alignment=4096).traces
+    assert (report["mine"].status, report.chosen) == ("invalid", "pack")
+
+
+def test_a_function_cannot_change_the_trace_for_others():
+    def vandal(trace):
+        object.__setattr__(trace.buffers, "size", trace.buffers.size.clip(max=1))
+        return [0, 1, 2]
+
+    report = result_of(vandal)
+    assert (report["mine"].status, report.lower_bound_bytes) == ("invalid", 5632)
+
+
 def test_an_entry_point(tmp_path, monkeypatch):
     (tmp_path / "their_package.py").write_text("def apart(trace): return [0, 10**4, 10**5]")
     (info := tmp_path / "theirs-1.dist-info").mkdir()
@@ -89,6 +104,14 @@ def test_a_file_that_prints_does_not_spoil_the_report(tmp_path):
     run = cli.run("compare", tmp_path / "t.json", "-s", f"{tmp_path}/s.py:run", "--json")
     assert run.json["traces"][0]["results"][0]["status"] == "ok"
     assert "did you mean 'run'?" in cli.run("compare", "t", "-s", f"{tmp_path}/s.py:rnu").stderr
+
+
+def test_a_function_needs_no_registering():
+    def apart(trace):
+        return [0, 10**4, 10**5]
+
+    assert planner.solve(tiny(), apart).strategy == "apart"
+    assert planner.evaluate(tiny(), [apart, "naive"]).traces[0]["apart"].status == "ok"
 
 
 def test_our_names_cannot_be_taken():
