@@ -5,6 +5,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest.mock import patch
 
+import numpy as np
 import torch
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.overrides import TorchFunctionMode
@@ -73,13 +74,17 @@ def _format(tensor: torch.Tensor, specification: str) -> str:
     return format(tensor.item(), specification) if tensor.dim() == 0 else str(tensor)
 
 
+def _numpy(tensor: torch.Tensor, **_: Any) -> Any:
+    return np.broadcast_to(tensor.new_empty(()).item(), tuple(tensor.shape))
+
+
 @contextmanager
 def on_fake_tensors(note: Callable[[str], None]) -> Iterator[None]:
     """`note` is told, perhaps often, of each way in which the run differs from a real one."""
     with ExitStack() as stack:
         stack.enter_context(FakeTensorMode(allow_non_fake_inputs=True))
         stack.enter_context(_MadeUpScalars(note))
-        stack.enter_context(patch.object(FakeTensor, "__format__", _format))
+        stack.enter_context(patch.multiple(FakeTensor, __format__=_format, numpy=_numpy))
         stack.enter_context(patch.object(torch.nn.Module, "_apply", _convert_in_place))
         if not torch.cuda.is_available():
             stack.enter_context(_CpuForCuda(note))

@@ -12,6 +12,7 @@ from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from planner.core.errors import InputError
 from planner.recording.operators import Arguments, Keywords, Operator, describe
 from planner.recording.shared_context import SharedContext
 
@@ -36,6 +37,8 @@ _UNCOMPILED = SharedContext(_run_eagerly)
 class Interceptor(TorchDispatchMode):  # type: ignore[no-untyped-call]
     """Hands `intercept` each operator that reaches a kernel, on any of autograd's threads."""
 
+    supports_higher_order_operators = True  # so that they get our message
+
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._turn = threading.RLock()
@@ -53,12 +56,16 @@ class Interceptor(TorchDispatchMode):  # type: ignore[no-untyped-call]
         return False  # the wrapper would import the compiler, and slow every operator
 
     def __torch_dispatch__(
-        self, func: OpOverload, types: Any, args: Arguments = (), kwargs: Keywords | None = None
+        self, func: Any, types: Any, args: Arguments = (), kwargs: Keywords | None = None
     ) -> Any:
+        if not isinstance(func, OpOverload):
+            raise InputError(
+                f"{func.__name__} runs operators out of sight, so it cannot be recorded"
+            )
         operator, kwargs = describe(func), kwargs or {}
         if operator.is_bookkeeping:
             return func(*args, **kwargs)
-        if any(map(_dispatches_itself, types)):
+        if types and any(map(_dispatches_itself, types)):
             return NotImplemented  # the subclass comes back with operators on plain tensors
         if operator.is_composite:
             with self:  # autograd would have taken it apart, but inference mode skips autograd

@@ -101,7 +101,7 @@ class Operator:
             names = list(dict.fromkeys([*names, *_STATISTICS]))
         elif self.is_batch_norm:
             names = [name for name in names if name not in _STATISTICS]
-        return tensors_in(self.argument(name, args, kwargs) for name in names)
+        return tensors_in([self.argument(name, args, kwargs) for name in names])
 
     def is_random(self, args: Arguments, kwargs: Keywords) -> bool:
         """Attention and recurrent layers are tagged as random even with their dropout off."""

@@ -4,11 +4,13 @@ import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
+from itertools import filterfalse
 from typing import Any
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.nn.modules.module import register_module_forward_hook
+from torch.nn.parameter import is_lazy
 from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
@@ -29,7 +31,7 @@ _SPARSE_PARTS = {
 
 
 def dense_parts(tensors: Iterable[torch.Tensor]) -> Iterator[torch.Tensor]:
-    for tensor in tensors:
+    for tensor in filterfalse(is_lazy, tensors):
         if tensor.is_nested:
             yield tensor.values()
         elif tensor.layout == torch.strided:
@@ -96,6 +98,8 @@ class Recorder(Interceptor):  # type: ignore[no-untyped-call]
             for storage in self.log.storages[known:]:
                 storage.born = len(self.log.calls)
 
+        # `set_` drops its operand's storage, which must not be freed before this call is logged.
+        _held = tensors[0].untyped_storage() if operator.name == "set_" else None
         self._stopwatch.start(_gpu_used(tensors, kwargs))
         result = operator.function(*args, **kwargs)
         self._stopwatch.stop()
@@ -127,7 +131,7 @@ class Recorder(Interceptor):  # type: ignore[no-untyped-call]
 
     def known(self, tensors: Iterable[torch.Tensor]) -> list[Operand]:
         """Those of the tensors whose storages are in the log."""
-        parts = (t for t in tensors if t.layout == torch.strided and not t.is_nested)
+        parts = dense_parts(t for t in tensors if t.layout == torch.strided and not t.is_nested)
         return [self._operand(t, "") for t in parts if t.untyped_storage()._cdata in self._live]
 
     def after_module(self, module: torch.nn.Module, *_: Any) -> None:

@@ -47,6 +47,8 @@ class _Restatement:
         inputs, written, outputs = map(self._here, (call.inputs, call.written, call.outputs))
         if not (inputs or outputs) or (call.is_view and set(outputs) <= set(inputs)):
             return None
+        if call.operator.name == "set_" and not call.created:
+            return None  # a view of a storage that is no operand; it is named when it is read
         read = {operand: self._name(operand) for operand in inputs}
         made, updated = [], []
         for storage in call.created:

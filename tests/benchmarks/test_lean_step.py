@@ -37,6 +37,9 @@ def gpt(size, checkpointed):
     return network, *torch.randint(vocabulary, (2, batch, context))
 
 
+OPTIMIZERS = {resnet: partial(torch.optim.SGD, lr=0.01, momentum=0.9), gpt: torch.optim.AdamW}
+
+
 class Trainer:
     """Between steps it holds only what `resident_bytes` counts."""
 
@@ -44,7 +47,7 @@ class Trainer:
         torch.manual_seed(0)
         with torch.device(device):
             self.network, self.inputs, self.labels = build(size, checkpointed)
-        self.optimizer = torch.optim.AdamW(self.network.parameters())
+        self.optimizer = OPTIMIZERS[build](self.network.parameters())
         self.step()
 
     def step(self):

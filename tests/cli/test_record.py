@@ -95,6 +95,7 @@ def test_a_gpu_script_runs_on_fake_tensors_anywhere(record):
     x = torch.ones(8, 1024, device="cuda", dtype=torch.bfloat16)
     for _ in range(2):
         network(x.to("cuda:0")).sum().backward()
+        assert x.float().cpu().numpy().shape == (8, 1024)
     """
     if torch.cuda.is_available():
         pytest.skip("this is about machines without a GPU")
@@ -126,6 +127,17 @@ def test_a_cupy_script_steps_at_each_turn_of_its_loop(record):
 def test_a_cupy_script_on_a_gpu(record):
     assert record(CUPY).status == 0
     assert planner.load("out.json").live_bytes == 1000 + 4100
+
+
+def test_a_script_with_loader_processes(record):
+    source = """
+    import torch
+    network = torch.nn.Linear(64, 64)
+    for x in torch.utils.data.DataLoader(torch.ones(16, 64), batch_size=4, num_workers=1):
+        network(x).sum().backward()
+    """
+    assert record(source, "--skip", 1, "--steps", 2).status == 0
+    assert count("addmm") == 2
 
 
 def test_a_short_script_is_noted(record):

@@ -247,6 +247,30 @@ def test_other_shapes_modes_and_gradients_get_fresh_plans():
     assert_same(lean, history(lambda step, x: step))
 
 
+def test_a_small_last_batch_may_use_what_the_full_one_did():
+    training = Training()
+    lean = planner.optimize(training.step, training.x, **RECOMPUTING)
+    lean(training.x[:3])
+    assert lean.memory.recomputed_ops == 0
+
+
+def test_memory_that_numpy_rewrites_is_not_read_twice():
+    def gradient(prepare):
+        weight, staging = nn.Parameter(torch.ones(4096)), np.zeros(1, np.float32)
+        shift = torch.from_numpy(staging)
+
+        def step():
+            x = weight
+            for turn in range(8):
+                staging[:] = turn
+                x = chain(x + shift, 4).sin()
+            return torch.autograd.grad(x.sum(), weight)
+
+        return prepare(step)()
+
+    assert_same(gradient(lambda step: planner.optimize(step, budget="45%")), gradient(lambda s: s))
+
+
 def test_a_cache_filled_by_the_first_call():
     cache = {}
 
@@ -513,6 +537,7 @@ def test_threads_take_turns():
         (chain, {"strategy": "pakc"}, planner.InputError, "did you mean 'pack'"),
         (chain, {"mode": "train"}, planner.InputError, "did you mean 'training'"),
         (chain, {"budget": "10%"}, planner.BudgetError, "on chain"),
+        (nn.LazyLinear(4), {}, planner.InputError, "call it once before"),
         (len, {}, planner.InputError, "ran no PyTorch operator"),
         (3, {}, planner.InputError, "a function or a module, not int"),
     ],

@@ -1,3 +1,5 @@
+import copy
+import pickle
 import subprocess
 import sys
 from collections import Counter
@@ -197,6 +199,24 @@ def test_inference_mode_records_the_same_operators():
 def test_a_write_through_data_updates_the_parameter():
     recording = Recording(lambda weight: weight.data.add_(1), nn.Parameter(torch.ones(8)))
     assert recording.op("add_").updates == ["t0"]
+
+
+@pytest.mark.parametrize(
+    "rebuild", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x)), torch.Tensor.share_memory_]
+)
+def test_tensors_that_are_set_on_another_storage(rebuild):
+    assert Recording(lambda x: rebuild(x + 1).sin(), torch.ones(256)).output("sin").size == 1024
+
+
+def test_lazy_modules():
+    assert Recording(nn.LazyLinear(8), torch.ones(2, 4)).output("addmm").size == 64
+
+
+def test_higher_order_operators_are_refused():
+    with pytest.raises(planner.InputError, match="cond runs operators out of sight"):
+        Recording(
+            torch.ops.higher_order.cond, torch.tensor(True), torch.sin, torch.cos, (torch.ones(4),)
+        )
 
 
 def test_out_grows_a_storage():

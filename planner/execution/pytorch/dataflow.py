@@ -5,6 +5,7 @@ is a source, which the action that makes it updates.
 """
 
 from bisect import bisect_left
+from collections import Counter
 from dataclasses import replace
 
 import numpy as np
@@ -13,11 +14,13 @@ from planner.core.columns import column
 from planner.core.records import BufferRecord, OpRecord, tabulate
 from planner.core.trace import Trace
 from planner.core.units import round_up
-from planner.execution.pytorch.rehearsal import SCALAR_BYTES, Action, Rehearsal
+from planner.execution.pytorch.rehearsal import Action, Rehearsal
 from planner.recording.call_log import Storage
 from planner.recording.tape import describe_source
 from planner.recording.versions import ALIGNMENT
 
+_SCALAR_BYTES = 16  # never planned: a loss or a count is often kept on some calls only
+_SMALL_SHARE = 0.002
 _HOST_ALIGNMENT = 64  # PyTorch's own
 _DISPATCH_NS = 20_000  # what Python adds to every repeat, however small its kernel
 _HIDDEN_STATE = {"_cudnn_rnn", "_cudnn_rnn_backward", "miopen_rnn", "mkldnn_rnn_layer_backward"}
@@ -28,11 +31,14 @@ class Dataflow:
         self.actions = rehearsal.actions
         self.device = rehearsal.log.busiest_device()
         self._alignment = _HOST_ALIGNMENT if self.device.type == "cpu" else ALIGNMENT
-        self.planned = rehearsal.plannable(self.device)
         self.reads: list[dict[Storage, int]] = []  # for each action, its planned storages' rows
         self.makes: list[dict[Storage, int]] = []
         self.storages = [s for s in rehearsal.log.storages if s.device == self.device]
         self._times = [action.time for action in self.actions]
+        # Weights are often mapped from a file, and nothing writes to them that way.
+        self._unstable = {s for s in rehearsal.shared if s.kind != "parameter"}
+        self.small = self._small_size()
+        self.planned = {s for s in rehearsal.plannable(self.device) if s.size > self.small}
         self._buffers: list[BufferRecord] = []
         self._row: dict[Storage, int] = {}
         self._last_read = {
@@ -67,6 +73,21 @@ class Dataflow:
         end = count if storage.freed is None else bisect_left(self._times, storage.freed)
         return start, max(end, start + 1)
 
+    def _small_size(self) -> int:
+        """Planning a tensor takes time. All those up to this size are too few bytes to repay it."""
+        change = np.zeros(len(self.actions) + 1, np.int64)
+        totals: Counter[int] = Counter()
+        for storage in self.storages:
+            change[list(self.lifetime(storage))] += storage.size, -storage.size
+            if storage.born is not None or storage.freed is not None:
+                totals[storage.size] += self.rounded(storage.size)
+        allowance, small = _SMALL_SHARE * change.cumsum().max(), _SCALAR_BYTES
+        for size in sorted(totals):
+            allowance -= totals[size]
+            if allowance >= 0:
+                small = max(small, size)
+        return small
+
     def rounded(self, size: int) -> int:
         return round_up(size, self._alignment)
 
@@ -78,8 +99,8 @@ class Dataflow:
         self._row[storage] = len(self._buffers)
         buffer = self._add(storage.size if storage.device == self.device else 0, storage.kind)
         start, end = self.lifetime(storage)
-        # Held throughout, a scalar never stands in the way of a repeat.
-        if storage.size <= SCALAR_BYTES or (storage.born is None and storage.freed is None):
+        # Held throughout, a small one never stands in the way of a repeat.
+        if storage.size <= self.small or (storage.born is None and storage.freed is None):
             buffer.external = True
         else:
             buffer.start, buffer.end = start, end
@@ -97,11 +118,13 @@ class Dataflow:
             inputs=list(dict.fromkeys(map(self._id, (*read, *updated)))),
             cost=(action.trial.cost or 0) + _DISPATCH_NS,
             # Random operators are repeated from their generator's earlier state.
-            recomputable=not action.opaque and call.operator.name not in _HIDDEN_STATE,
+            recomputable=self._unstable.isdisjoint(read)
+            and not action.opaque
+            and call.operator.name not in _HIDDEN_STATE,
             updates=list(dict.fromkeys(map(self._id, updated))),
             repeat_skips_updates=bool(updated)
             and all(
-                call.operator.is_batch_norm if s in written else s.size <= SCALAR_BYTES
+                call.operator.is_batch_norm if s in written else s.size <= self.small
                 for s in updated
             ),
         )

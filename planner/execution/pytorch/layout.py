@@ -103,15 +103,11 @@ class Layout:
         self._heir, self._spent = np.array(pairs, np.int64).reshape(-1, 2).T
         self._is_copied = np.zeros(len(self._size), bool)  # made by a kernel, then moved
         for step in self.steps:
-            if not self.is_direct(step):
+            if not flow.actions[step.action].trial.direct:
                 created = flow.actions[step.action].call.created
                 self._is_copied[[step.makes[s] for s in created if s in step.makes]] = True
         self._unplanned = self._unplanned_spans()
         self._unplanned_load = _load_of(self._unplanned, len(self.steps))
-
-    def is_direct(self, step: Step) -> bool:
-        action = self.flow.actions[step.action]
-        return bool(action.trial.direct) and all(s in step.makes for s in action.call.created)
 
     def in_arena(self) -> NDArray[np.bool_]:
         return self._planned & (self._top <= self.height)
@@ -164,11 +160,19 @@ class Layout:
         # An action's repeats come just before the next first run, after the step's own frees.
         after = [0, *(at + 1 for at, step in enumerate(self.steps) if not step.is_repeat)]
         spans = _workspaces(flow, (step.action for step in self.steps))
+        needed_until: dict[Storage, int] = {}
+        for at, step in enumerate(self.steps):
+            if step.is_repeat:
+                call = flow.actions[step.action].call
+                needed_until.update((operand.storage, at + 1) for operand in call.inputs)
+                discarded = (s for s in call.created if s not in flow.planned)
+                spans += [Span(at, at + 1, flow.rounded(s.size), "workspace") for s in discarded]
         for storage in flow.storages:
             if storage not in flow.planned:
                 span = _plain_span(flow, storage)
                 start = 0 if storage.born is None else after[span.start + 1] - 1
-                spans.append(span._replace(start=start, end=after[span.end]))
+                end = max(after[span.end], needed_until.get(storage, 0))
+                spans.append(span._replace(start=start, end=end))
         return spans
 
     def _follow(self) -> list[Step]:
@@ -200,7 +204,9 @@ class Layout:
         return steps
 
 
-def lay_out(flow: Dataflow, strategy: str, budget: int | str | None) -> tuple[Layout, MemoryUse]:
+def lay_out(
+    flow: Dataflow, strategy: str, budget: int | str | None, at_least: int
+) -> tuple[Layout, MemoryUse]:
     before = plain_use(flow)
     arena_trace = flow.arena_trace()
     if budget is None:
@@ -208,7 +214,7 @@ def lay_out(flow: Dataflow, strategy: str, budget: int | str | None) -> tuple[La
         layout.cut_to(before.total())
         return layout, layout.use(before)
 
-    limit = parse_bytes(budget, whole=before.total())
+    limit = max(parse_bytes(budget, whole=before.total()), at_least)
     room = limit - _most_outside(flow)
     if room > 0:
         try:
@@ -231,6 +237,10 @@ def _most_outside(flow: Dataflow) -> int:
     temporaries = [0]
     for action in filter(flow.runs_here, flow.actions):
         created = [flow.rounded(s.size) for s in action.call.created if s in flow.planned]
-        direct = action.trial.direct and len(created) == len(action.call.created)
-        temporaries.append(flow.rounded(action.trial.workspace) + (0 if direct else sum(created)))
-    return int(_load_of(spans, len(flow.actions)).max()) + max(temporaries)
+        temporaries.append(
+            flow.rounded(action.trial.workspace) + (0 if action.trial.direct else sum(created))
+        )
+    # A repeat may keep a small tensor for longer than the plain step did.
+    steps, small = len(flow.actions), flow.rounded(flow.small)
+    spans = [span._replace(end=steps) if span.size <= small else span for span in spans]
+    return int(_load_of(spans, steps).max()) + max(temporaries)

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch.nn.parameter import is_lazy
 from torch.utils._pytree import tree_leaves
 
 from planner.core.errors import InputError
@@ -13,14 +14,13 @@ from planner.execution.pytorch.guard import Guard, circumstances, fingerprint
 from planner.execution.pytorch.operands import constants, is_plain
 from planner.execution.pytorch.snapshot import Snapshot
 from planner.execution.pytorch.spilling import Spiller
-from planner.execution.pytorch.stand_ins import watching_direct_reads
+from planner.execution.pytorch.stand_ins import WRITABLE_ACCESS, watching_direct_reads
 from planner.execution.pytorch.trial import Trial, try_out
 from planner.recording.call_log import Call, Operand, Storage
 from planner.recording.operators import Arguments, Keywords, Operator, tensors_in
 from planner.recording.recorder import Recorder, dense_parts
 
 NEEDS_DATA = "optimize runs real operators; plan fake or meta tensors with a Tape"
-SCALAR_BYTES = 16  # a loss or a count is not worth planning, and is often kept on some calls only
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,11 +45,16 @@ def _memories(tensors: list[torch.Tensor]) -> list[torch.UntypedStorage]:
     return [tensor.untyped_storage() for tensor in dense_parts(tensors)]
 
 
+def _is_foreign(tensor: torch.Tensor) -> bool:
+    return is_plain(tensor) and not tensor.untyped_storage().resizable()
+
+
 class Rehearsal(Recorder):  # type: ignore[no-untyped-call]
     def __init__(self, snapshot: Snapshot, trials: dict[Any, Trial]) -> None:
         super().__init__()
         self.actions: list[Action] = []
         self.returned_graph = False
+        self.shared: set[Storage] = set()  # with NumPy or the like, which may write to them unseen
         self._snapshot, self._trials = snapshot, trials
         self._pinned: set[Storage] = set()  # the step needs real tensors for these
         self._touched: set[int] = set()
@@ -82,12 +87,13 @@ class Rehearsal(Recorder):  # type: ignore[no-untyped-call]
             for storage in action.call.created
             if storage.device == device
             and storage.freed is not None
-            and storage.size > SCALAR_BYTES
             and storage not in self._pinned
         }
 
     def intercept(self, operator: Operator, args: Arguments, kwargs: Keywords) -> Any:
         tensors = tensors_in([*args, *kwargs.values()])
+        if any(map(is_lazy, tensors)):
+            raise InputError("a lazy module has no parameters yet: call it once before optimize")
         self._touched.update(
             id(t) for t in tensors if t.requires_grad or type(t) is not torch.Tensor
         )
@@ -104,6 +110,7 @@ class Rehearsal(Recorder):  # type: ignore[no-untyped-call]
         plain = all(map(is_plain, (*tensors, *tensors_in([result]))))
         if operator.is_view and plain and not operator.name.startswith("resize"):
             return result
+        self.shared.update(o.storage for o in self.known(t for t in tensors if _is_foreign(t)))
         own = {*call.created, *(operand.storage for operand in call.written)}
         opaque = (
             operator.is_view
@@ -150,7 +157,9 @@ class Rehearsal(Recorder):  # type: ignore[no-untyped-call]
     def _is_source(self, tensor: torch.Tensor) -> bool:
         return all(operand.storage.born is None for operand in self.known([tensor]))
 
-    def _pin(self, tensor: torch.Tensor, _: str) -> None:
+    def _pin(self, tensor: torch.Tensor, method: str) -> None:
         if operands := self.known([tensor]):
             self._pinned.add(operands[0].storage)
+            if method in WRITABLE_ACCESS:
+                self.shared.add(operands[0].storage)
             self._spiller.withdraw([tensor.untyped_storage()])

@@ -46,6 +46,7 @@ class Repertoire:
         self._step, self._strategy, self._budget, self.mode = step, strategy, budget, mode
         self._name = getattr(step, "__name__", type(step).__name__)
         self._programs: list[Program] = []
+        self._granted = 0  # what the first plan took; a small last batch need not do with less
         self._arena: Arena | None = None
         self._trials: dict[Any, Trial] = {}
 
@@ -115,9 +116,9 @@ class Repertoire:
             programs[0].once = settled
             with suppress(BudgetError):  # that call may never come
                 programs.append(self._plan(second, next_guard))
+        self._granted = self._granted or programs[0].memory.after_bytes
         return programs
 
     def _plan(self, rehearsal: Rehearsal, guard: Guard) -> Program:
-        return Program(
-            guard, *lay_out(Dataflow(rehearsal, self._name), self._strategy, self._budget)
-        )
+        flow = Dataflow(rehearsal, self._name)
+        return Program(guard, *lay_out(flow, self._strategy, self._budget, self._granted))

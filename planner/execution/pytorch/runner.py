@@ -25,11 +25,12 @@ from planner.execution.pytorch.operands import (
 )
 from planner.execution.pytorch.rehearsal import Action
 from planner.execution.pytorch.stand_ins import Void, seal, watching_direct_reads
-from planner.recording.call_log import Operand, Storage
+from planner.recording.call_log import Call, Operand, Storage
 from planner.recording.interception import Interceptor
 from planner.recording.operators import Arguments, Keywords, Operator, tensors_in
 from planner.recording.recorder import dense_parts
 
+_FAILED = "failed, and the plan cannot go on without it"
 _HOLE = torch.empty(0, device="meta")  # where `substitute` will put an operand
 
 
@@ -47,6 +48,7 @@ class Arena:
             if inside[copy]
         }
         self.windows: dict[tuple[int, Operand], torch.Tensor] = {}  # on the slots, kept for speed
+        self.uses_plan = [bool(s.reads or s.makes) for s in layout.steps if not s.is_repeat]
         self.last_repeat = {s.action: at for at, s in enumerate(layout.steps) if s.is_repeat}
         self.void = Void(max((storage.size for storage in layout.flow.planned), default=0))
 
@@ -63,7 +65,7 @@ class _Invocation(NamedTuple):
 
 
 def _address(tensor: torch.Tensor) -> int | None:
-    return tensor.untyped_storage()._cdata if torch._C._has_storage(tensor) else None
+    return torch._C._storage_id(tensor) if torch._C._has_storage(tensor) else None  # type: ignore[attr-defined]
 
 
 class Runner(Interceptor):  # type: ignore[no-untyped-call]
@@ -107,52 +109,62 @@ class Runner(Interceptor):  # type: ignore[no-untyped-call]
         if self._failure:
             raise InputError(self._failure)
         tensors = tensors_in([*args, *kwargs.values()])
-        storages = [self._stands_for(tensor) for tensor in tensors]
-        written = operator.written(args, kwargs)
-        if self._is_expected(operator, args, kwargs, tensors, storages, len(written)):
-            self._failure = f"{operator.name} failed, and the plan cannot go on without it"
-            while self._layout.steps[self._next_step].is_repeat:
-                self._repeat()
+        storages = list(map(self._stands_for, tensors))
+        index = self._next_action
+        next_up = index < len(self._actions) and self._actions[index].call.operator is operator
+        planned = next_up and self._arena.uses_plan[index]
+        if planned and self._matches(self._actions[index].call, args, kwargs, tensors, storages):
+            self._catch_up()
+            self._failure = f"{operator.name} {_FAILED}"
             result = self._first_run(args, kwargs, tensors, storages)
             self._failure = None
         elif any(storages):
             self._depart(f"it ran {operator.name} on {_shapes(tensors)}, {self._expectation()}")
+        elif next_up and not planned:
+            self._catch_up()
+            result = operator.function(*args, **kwargs)
+            self._next_action += 1
+            self._next_step += 1
         else:
             self.unplanned_operators += 1
             result = operator.function(*args, **kwargs)
-        for tensor in dense_parts(written):
-            self._written_after[_address(tensor)] = self._next_action
+        if self._repeatable:
+            for tensor in dense_parts(operator.written(args, kwargs)):
+                self._written_after[_address(tensor)] = self._next_action
         return result
 
     def _stands_for(self, tensor: torch.Tensor) -> Storage | None:
         entry = self._stand_ins.get(_address(tensor))
         return entry[0] if entry else None
 
-    def _is_expected(
+    def _matches(
         self,
-        operator: Operator,
+        call: Call,
         args: Arguments,
         kwargs: Keywords,
         tensors: list[torch.Tensor],
         storages: list[Storage | None],
-        writes: int,
     ) -> bool:
-        if self.finished or operator is not self._actions[self._next_action].call.operator:
-            return False
-        call, flow = self._actions[self._next_action].call, self._layout.flow
-        if not (flow.reads[self._next_action] or flow.makes[self._next_action]):
-            return not any(storages)
+        planned = self._layout.flow.planned
         return (
-            (len(tensors), writes) == (len(call.inputs), len(call.written))
-            and operator.is_random(args, kwargs) == call.random
+            len(tensors) == len(call.inputs)
+            and len(call.operator.written(args, kwargs)) == len(call.written)
+            and call.operator.is_random(args, kwargs) == call.random
             and all(
-                storage is (operand.storage if operand.storage in flow.planned else None)
+                storage is (operand.storage if operand.storage in planned else None)
                 and is_plain(tensor)
                 and is_shaped_like(tensor, operand)
                 and tensor.device == operand.storage.device
                 for tensor, storage, operand in zip(tensors, storages, call.inputs, strict=True)
             )
         )
+
+    def _catch_up(self) -> None:
+        """Run the repeats that come before the next first run."""
+        while self._layout.steps[self._next_step].is_repeat:
+            self._failure = f"a recomputation {_FAILED}"
+            self._repeat()
+            self._failure = None
 
     def _first_run(
         self,
@@ -165,10 +177,6 @@ class Runner(Interceptor):  # type: ignore[no-untyped-call]
         action = self._actions[index]
         operator = action.call.operator
         self._next_action += 1
-        if not step.reads and not step.makes:
-            self._next_step += 1
-            return operator.function(*args, **kwargs)
-
         sources: list[torch.Tensor | int] = [
             int(tensor.storage_offset()) if storage else tensor
             for tensor, storage in zip(tensors, storages, strict=True)
@@ -220,7 +228,7 @@ class Runner(Interceptor):  # type: ignore[no-untyped-call]
         self, action: Action, step: Step, invocation: _Invocation
     ) -> tuple[list[torch.Tensor], Any]:
         call, held = action.call, self._held
-        direct = action.trial.direct if self._layout.is_direct(step) else None
+        direct = action.trial.direct
         for storage, copy in step.makes.items():
             if storage in step.reads:
                 self._prepare_version(storage, step)
@@ -234,7 +242,12 @@ class Runner(Interceptor):  # type: ignore[no-untyped-call]
         ]
         args, kwargs = substitute(invocation.args, invocation.kwargs, operands)
         if direct and invocation.as_rehearsed:
-            outs = [self._window(step.makes[o.storage], o, o.offset) for o in call.outputs]
+            outs = [
+                self._window(step.makes[o.storage], o, o.offset)
+                if o.storage in step.makes
+                else window(allocate(o.storage.size, o.storage.device), o, o.offset)
+                for o in call.outputs
+            ]
             result = direct(args, kwargs, outs)
         else:
             result = call.operator.function(*args, **kwargs)

@@ -20,10 +20,8 @@ from planner.recording.call_log import Storage
 from planner.recording.shared_context import SharedContext
 
 # They reach a tensor's bytes without running an operator.
-_DIRECT_READS = (
-    *("tolist", "numpy", "data_ptr", "apply_", "map_", "_typed_storage"),
-    *("__repr__", "__dlpack__"),
-)
+WRITABLE_ACCESS = ("numpy", "data_ptr", "apply_", "map_", "_typed_storage", "__dlpack__")
+_DIRECT_READS = (*WRITABLE_ACCESS, "tolist", "__repr__")
 # These run one, except inside `torch.tensor([x, y])`, which hides operators from us.
 _CONVERSIONS = ("__float__", "__int__", "__index__", "__complex__", "__bool__")
 _PYTHON = torch._C.DispatchKey.Python
