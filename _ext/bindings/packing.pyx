@@ -13,7 +13,7 @@ cdef extern from "pack/pack.hpp" namespace "planner" nogil:
         bint optimal()
 
     Packing pack_problem "planner::pack"(const Problem&, const PackGoal&) except +raise_in_python
-    vector[i64] place_greedy_by_size(const Problem&) except +raise_in_python
+    vector[i64] place_greedy_by_size(const Problem&, double) except +raise_in_python
     vector[i64] find_fixed_clash(const Problem&) except +raise_in_python
 
 
@@ -27,11 +27,11 @@ def pack(blocks, i64 target, double effort, double time_limit):
     return take_array(packing.offsets), packing.optimal()
 
 
-def greedy_by_size(blocks):
+def greedy_by_size(blocks, double effort):
     cdef Problem problem = as_problem(blocks)
     cdef vector[i64] offsets
     with nogil:
-        offsets = place_greedy_by_size(problem)
+        offsets = place_greedy_by_size(problem, effort)
     return take_array(offsets)
 
 

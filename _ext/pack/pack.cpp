@@ -13,6 +13,7 @@ using namespace packing;
 namespace {
 
 constexpr double kWorkPerEffort = 5e8;
+constexpr double kGreedyWork = 3e9, kGreedyWorkPerBox = 2e4;  // far above what real traces take
 
 // An empty block conflicts with nothing, so it stays at 0 or where it is fixed.
 Offsets offsets_of_empty_blocks(const Problem& problem) {
@@ -58,12 +59,14 @@ Packing pack(const Problem& problem, const PackGoal& goal) {
   return packing;
 }
 
-std::vector<i64> place_greedy_by_size(const Problem& problem) {
+std::vector<i64> place_greedy_by_size(const Problem& problem, double effort) {
   Meter meter;
   const Compressed compressed = compress(problem);
   const Puzzle& puzzle = compressed.puzzle;
   Offsets offsets = only_fixed(puzzle), by_block = offsets_of_empty_blocks(problem);
-  fit_in_order(puzzle, largest_then_earliest(problem, compressed.rows), offsets, meter, kForever);
+  const Order order = largest_then_earliest(problem, compressed.rows);
+  const double work = effort * (kGreedyWork + kGreedyWorkPerBox * puzzle.count());
+  if (!fit_in_order(puzzle, order, offsets, meter, static_cast<i64>(work))) return {};
   compressed.copy_back(offsets, by_block);
   return by_block;
 }

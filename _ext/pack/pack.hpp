@@ -26,7 +26,8 @@ struct Packing {
 Packing pack(const Problem& problem, const PackGoal& goal = {});
 
 // Largest first, each in the lowest gap; of equal sizes, the earliest and then the first row.
-std::vector<i64> place_greedy_by_size(const Problem& problem);
+// Gives no offsets if that takes more work than `effort` allows, which grows with the problem.
+std::vector<i64> place_greedy_by_size(const Problem& problem, double effort);
 
 // Two blocks whose fixed offsets make them share a byte while both are live, or nothing.
 std::vector<i64> find_fixed_clash(const Problem& problem);

@@ -1,6 +1,9 @@
+import numpy as np
 import pytest
 from hypothesis import assume, given
 
+import planner
+from planner.core.errors import NotApplicableError
 from tests.support import corpus, packing, problems
 from tests.support.packing import box_lists, packed, trace_of_boxes
 from tests.support.traces import spans
@@ -28,6 +31,15 @@ def test_it_follows_the_plain_rule(boxes):
 def test_it_follows_the_plain_rule_on_longer_traces(make):
     trace = make(1200)
     assert offsets(trace) == packing.greedy_by_size(packing.boxes_of(trace))
+
+
+def test_it_declines_rather_than_stall():
+    start = np.arange(4000)
+    size = np.random.default_rng(0).integers(1, 2**20, len(start))
+    trace = problems.from_columns(start, start + 2000, size)
+    with pytest.raises(NotApplicableError, match="greedy-size:effort=N"):
+        planner.solve(trace, "greedy-size:effort=0.002")
+    assert planner.solve(trace, "greedy-size").peak_bytes >= trace.live_bytes
 
 
 def test_it_agrees_with_a_peers_greedy_by_size():
