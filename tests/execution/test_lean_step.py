@@ -127,9 +127,11 @@ def test_every_source_of_random_numbers_is_wound_back():
     def draws(prepare):
         random.seed(0), np.random.seed(0), torch.manual_seed(0)
         generator, numbers = torch.Generator().manual_seed(1), np.random.default_rng(2)
+        legacy, count = np.random.RandomState(3), np.zeros(1)
 
         def step():
-            scale = random.random() + np.random.rand() + numbers.random()
+            count[0] += 1
+            scale = random.random() + np.random.rand() + numbers.random() + legacy.rand() + count[0]
             return (torch.rand(64) + torch.rand(64, generator=generator)) * float(scale)
 
         step = prepare(step)
@@ -351,6 +353,19 @@ def test_a_read_from_another_thread_is_an_error():
     lean = planner.optimize(step, torch.ones(64), **ALL_IN_THE_ARENA)
     with pytest.raises(planner.InputError, match="without an operator"):
         lean(torch.ones(64))
+
+
+def test_compiled_code_is_refused_a_planned_tensors_address():
+    def step(x, pin):
+        y = x * 2
+        if pin:
+            y.data_ptr()
+        return torch.from_dlpack(torch.utils.dlpack.to_dlpack(y)) + 1
+
+    x = torch.ones(64)
+    with pytest.raises(planner.InputError, match="call data_ptr"):
+        planner.optimize(step, x, False)(x, False)
+    assert_same(planner.optimize(step, x, True)(x, True), x * 3)
 
 
 def test_a_librarys_state_is_wound_back():

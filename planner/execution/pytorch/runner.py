@@ -24,13 +24,17 @@ from planner.execution.pytorch.operands import (
     window,
 )
 from planner.execution.pytorch.rehearsal import Action
-from planner.execution.pytorch.stand_ins import Void, seal, watching_direct_reads
+from planner.execution.pytorch.stand_ins import Void, is_refusal, seal, watching_direct_reads
 from planner.recording.call_log import Call, Operand, Storage
 from planner.recording.interception import Interceptor
 from planner.recording.operators import Arguments, Keywords, Operator, tensors_in
 from planner.recording.recorder import dense_parts
 
 _FAILED = "failed, and the plan cannot go on without it"
+_NEEDS_ADDRESS = (
+    "compiled code asked for the address of a planned tensor: call data_ptr() on that tensor in "
+    "the step, and it will be left out of the plan"
+)
 _HOLE = torch.empty(0, device="meta")  # where `substitute` will put an operand
 
 
@@ -98,6 +102,10 @@ class Runner(Interceptor):  # type: ignore[no-untyped-call]
             if self._stand_ins:
                 self._depart("it kept a tensor that it dropped when it was planned")
             return result
+        except RuntimeError as error:
+            if is_refusal(error):
+                raise InputError(_NEEDS_ADDRESS) from error
+            raise
         finally:  # a traceback may hold on to this object
             del self._arena
             self._held.clear()

@@ -31,6 +31,7 @@ _LIBRARY_FOLDERS = tuple(sysconfig.get_path(name) for name in ("stdlib", "pureli
 _NOT_STATE = {"planner", "torch", *sys.stdlib_module_names}
 # An object that holds a file, a thread or a connection cannot be wound back.
 _RESOURCES = {"_io", "_thread", "concurrent", "multiprocessing", "queue", "socket", "threading"}
+_DATA_SET_BYTES = 2**26  # a larger array holds data, and is not copied
 _DATA_SET_LENGTH = 100_000  # a longer container holds data, and is not searched for state
 
 
@@ -143,6 +144,11 @@ class Snapshot:
             self.save_generator(item)
         elif kind is random.Random:
             self._undo.append(partial(item.setstate, item.getstate()))
+        elif kind is np.random.RandomState:
+            self._undo.append(partial(item.set_state, item.get_state(legacy=False)))
+        elif kind is np.ndarray:
+            if item.flags.writeable and item.nbytes <= _DATA_SET_BYTES:
+                self._undo.append(partial(np.copyto, item, item.copy()))
         elif kind is np.random.Generator:
             self._undo.append(
                 partial(setattr, item.bit_generator, "state", item.bit_generator.state)

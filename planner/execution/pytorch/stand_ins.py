@@ -91,6 +91,11 @@ class Void:
         return memory  # type: ignore[no-any-return]
 
 
+def is_refusal(error: RuntimeError) -> bool:
+    """Whether `seal` is its cause."""
+    return _NO_DATA in str(error) or "Cannot access data pointer" in str(error)
+
+
 def seal(tensor: torch.Tensor) -> None:
     """Have compiled code that asks for the stand-in's address get an error."""
     if tensor.is_cuda:  # only builds with CUDA can refuse a read-only address too
