@@ -14,23 +14,50 @@ struct Segment {
   std::vector<int> repeats = {};
 };
 
-// The forward pass is everything up to the operator at which memory peaks.
+// One rise and fall of memory: a training step. A trace may hold several.
+struct Hill {
+  int begin, turn;  // its first operator, and the one at which it peaks
+};
+
+std::vector<Hill> find_hills(const std::vector<i64>& loads) {
+  const auto [low, high] = std::ranges::minmax(loads);
+  const i64 quarter = (high - low) / 4;
+  const int shortest = std::max<int>(32, loads.size() / 64);
+  std::vector<Hill> hills = {{0, 0}};
+  int valley = kNone;
+  for (int op = 0; op < std::ssize(loads); ++op) {
+    const Hill hill = hills.back();
+    if (loads[op] <= low + quarter && loads[hill.turn] > high - 2 * quarter &&
+        hill.turn - hill.begin >= shortest) {
+      if (valley == kNone || loads[op] <= loads[valley]) valley = op;
+    } else if (valley != kNone && loads[op] > high - 2 * quarter) {
+      hills.push_back({std::exchange(valley, kNone), op});
+    } else if (loads[op] > loads[hill.turn]) {
+      hills.back().turn = op;
+    }
+  }
+  return hills;
+}
+
+// The operators of a hill up to its peak.
 class ForwardPass {
  public:
-  ForwardPass(const StorageGraph& graph, int turn)
+  ForwardPass(const StorageGraph& graph, Hill hill)
       : graph_(graph),
-        turn_(turn),
+        begin_(hill.begin),
+        turn_(hill.turn),
         last_forward_(graph.storages.size(), kNone),
         first_backward_(graph.storages.size(), kNone),
-        saved_before_(turn + 2),
-        crossing_(turn + 2) {
+        saved_before_(turn_ + 2),
+        crossing_(turn_ + 2) {
     for (int op = 0; op <= graph.finish(); ++op) {
       for (const auto& read : graph.reads(op)) {
-        if (op <= turn) last_forward_[read.storage] = op;
-        if (op > turn && first_backward_[read.storage] == kNone) first_backward_[read.storage] = op;
+        if (op <= turn_) last_forward_[read.storage] = op;
+        if (op > turn_ && first_backward_[read.storage] == kNone)
+          first_backward_[read.storage] = op;
       }
     }
-    for (int op = 0; op <= turn; ++op) {
+    for (int op = begin_; op <= turn_; ++op) {
       saved_before_[op + 1] = saved_before_[op];
       for (int s : graph.writes(op)) {
         const i64 size = graph.storages[s].size;
@@ -49,7 +76,7 @@ class ForwardPass {
   std::vector<Segment> segments(i64 bytes) const {
     std::vector<Segment> segments;
     std::vector<char> wanted(graph_.storages.size());
-    for (int begin = 0; saved_bytes() - saved_before_[begin] > bytes && begin < turn_;) {
+    for (int begin = begin_; saved_bytes() - saved_before_[begin] > bytes && begin < turn_;) {
       const auto saved = [&](int end) { return saved_before_[end] - saved_before_[begin]; };
       int end = begin + 1;
       for (int later = end + 1; later <= turn_ && saved(later) <= bytes; ++later) {
@@ -89,7 +116,7 @@ class ForwardPass {
   }
 
   const StorageGraph& graph_;
-  int turn_;
+  int begin_, turn_;
   std::vector<int> last_forward_, first_backward_;  // reads of each storage
   std::vector<i64>
       saved_before_;           // bytes that the operators before each make for the backward pass
@@ -118,10 +145,15 @@ std::vector<int> rerunning(const StorageGraph& graph, std::span<const Segment> s
 Candidate checkpoint(const StorageGraph& graph, i64 budget, i64 segment_bytes) {
   Candidate best{graph.recorded_steps(), 0, 0};
   const std::vector<i64> loads = graph.loads(best.steps);
-  const auto peak = std::ranges::max_element(loads);
-  best.peak = *peak;
-  if (*peak <= budget) return best;
-  const ForwardPass forward(graph, peak - loads.begin());
+  best.peak = std::ranges::max(loads);
+  if (best.peak <= budget) return best;
+  std::vector<std::pair<ForwardPass, i64>> passes;  // each with its peak
+  i64 most_saved = 0;
+  for (const Hill& hill : find_hills(loads)) {
+    if (loads[hill.turn] <= budget) continue;
+    passes.emplace_back(ForwardPass(graph, hill), loads[hill.turn]);
+    most_saved = std::max(most_saved, passes.back().first.saved_bytes());
+  }
 
   const auto consider = [&](std::span<const Segment> segments) {
     poll_interrupt();
@@ -132,13 +164,16 @@ Candidate checkpoint(const StorageGraph& graph, i64 budget, i64 segment_bytes) {
   };
   // First only as many leading segments as the peak calls for, then all of them.
   const auto try_size = [&](i64 bytes) {
-    const std::vector<Segment> segments = forward.segments(bytes);
-    std::size_t leading = 0;
-    for (i64 load = *peak; load > budget && leading < segments.size(); ++leading) {
-      load -= segments[leading].dropped_bytes;
+    std::vector<Segment> leading, all;
+    for (const auto& [forward, peak] : passes) {
+      i64 load = peak;
+      for (Segment& segment : forward.segments(bytes)) {
+        if (load > budget) leading.push_back(segment);
+        load -= segment.dropped_bytes;
+        all.push_back(std::move(segment));
+      }
     }
-    if (!consider(std::span(segments).first(leading)) && leading < segments.size())
-      consider(segments);
+    if (!consider(leading) && leading.size() < all.size()) consider(all);
   };
 
   if (segment_bytes) {
@@ -147,7 +182,7 @@ Candidate checkpoint(const StorageGraph& graph, i64 budget, i64 segment_bytes) {
   }
   // The least memory needs about sqrt(n) segments, so the ladder ends a little past that.
   for (i64 parts = 2; parts * parts <= 16 * graph.finish(); parts += (parts + 3) / 4) {
-    try_size((forward.saved_bytes() + parts - 1) / parts);
+    try_size((most_saved + parts - 1) / parts);
   }
   return best;
 }

@@ -136,6 +136,10 @@ class Runtime {
   }
 
   void issue(i64 op) {
+    std::vector<int> parents;
+    for (const auto& read : model_.reads(op)) {
+      if (!graph_.is_source(read.storage)) parents.push_back(read.storage);
+    }
     const auto outputs = graph_.outputs[op];
     for (auto output = outputs.begin(); output != outputs.end(); ++output) {
       const i64 s = graph_.storage[*output];
@@ -146,9 +150,7 @@ class Runtime {
       const auto same_storage = [&](i64 other) { return graph_.storage[other] == s; };
       if (graph_.is_source(s) || std::any_of(outputs.begin(), output, same_storage)) continue;
       pool_[s].cost += graph_.cost[op];
-      for (i64 input : graph_.inputs[op]) {
-        if (!graph_.is_source(graph_.storage[input])) pool_.link(graph_.storage[input], s);
-      }
+      pool_.link(parents, s);
     }
     begin(op, outputs.empty() ? kNone : outputs[0], true);
     finish_frames();
@@ -217,7 +219,7 @@ class Runtime {
     const i64 steps = std::ssize(result_.schedule);
     poll_interrupt(steps);
     result_.schedule.push_back(op);
-    pool_.work += kRunWork;
+    pool_.work += kRunWork + std::ssize(graph_.inputs[op]);
     clock_ += graph_.cost[op];
     if (!frame.first) repeat_cost_ += graph_.cost[op];
     if (repeat_cost_ > policy_.cost_limit || steps > kMostRunsPerOp * graph_.ops() + kSpareRuns) {

@@ -2,13 +2,16 @@
 
 #include <algorithm>
 #include <limits>
+#include <utility>
 
 namespace planner {
 namespace {
 
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
-// Scoring every candidate at every eviction is quadratic, so a very long list is sampled.
+// Scoring every candidate at every eviction is quadratic, so a very long list is sampled, as is
+// one with very many neighbours to look at.
+constexpr i64 kMostExactNeighbours = 131072;
 constexpr int kLongestExactList = 16384, kSampleSize = 128;
 
 }  // namespace
@@ -18,11 +21,16 @@ void EvictionPool::announce(int storage) {
   groups_.push_back({storages_[storage].group, 0});
 }
 
-void EvictionPool::link(int parent, int child) {
-  auto& parents = storages_[child].parents;
-  if (parent == child || std::ranges::count(parents, parent)) return;
-  parents.push_back(parent);
-  storages_[parent].children.push_back(child);
+void EvictionPool::link(const std::vector<int>& parents, int child) {
+  auto& known = storages_[child].parents;
+  storages_[child].seen = ++searches_;
+  for (int parent : known) storages_[parent].seen = searches_;
+  for (int parent : parents) {
+    if (std::exchange(storages_[parent].seen, searches_) == searches_) continue;
+    known.push_back(parent);
+    storages_[parent].children.push_back(child);
+  }
+  work += std::ssize(known);
 }
 
 void EvictionPool::arrive(int id) {
@@ -60,6 +68,8 @@ void EvictionPool::offer(int storage) {
   storages_[storage].place = list_.size();
   list_.push_back(storage);
   ++candidates_;
+  neighbours_ += storages_[storage].counted =
+      storages_[storage].parents.size() + storages_[storage].children.size();
 }
 
 void EvictionPool::withdraw(int storage) {
@@ -68,6 +78,7 @@ void EvictionPool::withdraw(int storage) {
   list_[place] = kNone;
   place = kNone;
   --candidates_;
+  neighbours_ -= storages_[storage].counted;
 }
 
 void EvictionPool::compact() {
@@ -85,9 +96,12 @@ int EvictionPool::choose(i64 clock) {
   };
   if (heuristic_ == Heuristic::kRandom) return draw();
 
-  const bool sampling = candidates_ > kLongestExactList;
+  const bool sampling = candidates_ > kLongestExactList || neighbours_ > kMostExactNeighbours;
   sampled |= sampling;
-  const int looks = sampling ? kSampleSize : list_.size();
+  const int looks = sampling
+                        ? std::clamp<i64>(i64{kLongestExactList} * candidates_ / (neighbours_ + 1),
+                                          8, kSampleSize)
+                        : list_.size();
   work += looks;
   int chosen = kNone;
   double best = kInfinity;

@@ -18,6 +18,7 @@ class EvictionPool {
     i64 stamp = 0;  // the clock at its last use
     bool resident = false;
     int place = kNone;  // in the list of candidates
+    int counted = 0;    // its neighbours when it joined that list
     int group = kNone;  // of evicted neighbours, for eq-class
     i64 seen = 0;
     std::vector<int> parents, children;
@@ -29,7 +30,7 @@ class EvictionPool {
   Storage& operator[](i64 storage) { return storages_[storage]; }
 
   void announce(int storage);  // it is about to be computed for the first time
-  void link(int parent, int child);
+  void link(const std::vector<int>& parents, int child);
   void arrive(int storage);
   void evict(int storage);
 
@@ -57,6 +58,7 @@ class EvictionPool {
   std::vector<Storage> storages_;
   std::vector<int> list_;  // with kNone where a candidate was withdrawn
   int candidates_ = 0;
+  i64 neighbours_ = 0;  // of all the candidates
   std::vector<Group> groups_;
   std::vector<int> pending_;
   i64 searches_ = 0;

@@ -12,7 +12,7 @@ from planner.core.columns import NONE, Column
 from planner.core.trace import Trace
 from planner.core.units import format_bytes
 from planner.strategies.fitting import Deadline, fit, live_bytes
-from planner.strategies.floor import size_unit
+from planner.strategies.floor import memory_floor, size_unit
 from planner.strategies.options import ByteCount, Options
 from planner.strategies.pack import pack_schedule
 from planner.strategies.strategy import Planned, Request, Strategy
@@ -21,7 +21,7 @@ Factor = Annotated[float, msgspec.Meta(ge=0, le=100)]
 
 _MEGENGINE_MINIMUM = 2**20
 _TIGHTENING = (1, 0.995, 0.99, 0.98, 0.965, 0.95, 0.925, 0.9, 0.85, 0.8, 0.7, 0.6, 0.5)
-_MAX_STEPS_PER_OP = 20  # past this the pass is thrashing
+_MAX_STEPS_PER_OP = 4  # past this the pass is thrashing
 _SPARE_STEPS = 1000
 
 
@@ -63,12 +63,12 @@ def evict(request: Request, options: DtrOptions, threshold: int) -> Column | Non
 
 
 def _tighten(request: Request, options: DtrOptions) -> Planned:
-    deadline = Deadline(request)
+    deadline, floor = Deadline(request), memory_floor(request).bytes
 
     def within(limit: int) -> Column:
         """Ever tighter, because the pass may overshoot its threshold."""
         highest = options.eviction_threshold
-        first = limit + 1 if highest is None else min(limit + 1, highest)
+        first = max(limit, floor) + 1 if highest is None else min(limit + 1, highest)
         smallest, thrashed = request.trace.recorded_schedule, 0
         for share in _TIGHTENING:
             schedule = evict(request, options, int(first * share))

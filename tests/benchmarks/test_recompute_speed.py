@@ -44,7 +44,14 @@ def test_dtr_online_against_simrd(gates):
         for budget in budgets_of(name)
         for heuristic, recorded in budget["simrd"].items()
     ]
-    _, ours = gates.ours(lambda: [attempt(request, choice) for request, choice, _ in runs], 2)
+
+    def cpu_seconds():
+        began = time.process_time()
+        for request, choice, _ in runs:
+            attempt(request, choice)
+        return time.process_time() - began
+
+    ours, _ = gates.ours(cpu_seconds, rounds=1)
     simrd = sum(seconds for *_, seconds in runs)
     gates.show(
         f"dtr-online, {len(runs)} runs packed and verified: {ours:.2f} s, simrd {simrd:.0f} s"
@@ -80,25 +87,22 @@ from tests.support.training import residual_training
 
 trace = residual_training(int(sys.argv[1]))
 began = time.process_time()
-plan = planner.solve(trace, sys.argv[2], "30%")
+plan = planner.solve(trace, sys.argv[2], sys.argv[3])
 print(time.process_time() - began, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024)
 """
 
 
 def test_remat_on_50_000_operators(gates):
-    def seconds_and_mebibytes(layers):
-        command = [
-            sys.executable,
-            "-c",
-            LARGE,
-            str(layers),
-            gates.size("remat", "remat:effort=0.01"),
-        ]
+    def seconds_and_mebibytes(layers, budget):
+        arguments = [str(layers), gates.size("remat", "remat:effort=0.01"), budget]
+        command = [sys.executable, "-c", LARGE, *arguments]
         done = subprocess.run(command, cwd=corpus.ROOT, capture_output=True, check=True)
         return list(map(float, done.stdout.split()))
 
-    (seconds, memory), _ = gates.ours(lambda: seconds_and_mebibytes(gates.size(12_500, 500)), 1)
-    small_seconds, _ = seconds_and_mebibytes(gates.size(1250, 50))
-    gates.show(f"remat, 50,000 operators in 30% of their peak: {seconds:.1f} s, {memory:.0f} MiB")
+    # Both budgets are so tight that the search uses all of its work.
+    large = gates.size((12_500, "2%"), (500, "30%"))
+    (seconds, memory), _ = gates.ours(lambda: seconds_and_mebibytes(*large), rounds=1)
+    small_seconds, _ = seconds_and_mebibytes(*gates.size((1250, "5%"), (50, "30%")))
+    gates.show(f"remat, 50,000 operators in 2% of their peak: {seconds:.1f} s, {memory:.0f} MiB")
     gates.at_most("remat, growth from 5,000 operators to 50,000", seconds / small_seconds, 15)
     assert memory < 1024

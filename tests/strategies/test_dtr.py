@@ -4,6 +4,7 @@ from hypothesis import strategies as st
 
 import planner
 from planner.strategies.dtr import DtrOptions, evict
+from planner.strategies.floor import memory_floor
 from planner.strategies.solving import make_request
 from tests.support import corpus, plain_rules
 from tests.support.training import residual_training
@@ -54,3 +55,10 @@ def test_each_setting_has_an_effect():
 def test_it_says_when_the_minimum_size_exempts_everything():
     report = planner.evaluate(residual_training(20), "dtr:evictee_minimum_size=1MiB", "50%")
     assert "every tensor is below 1.00 MiB" in report.traces[0].results[0].note
+
+
+def test_below_the_floor_it_reaches_as_far_as_at_the_floor():
+    trace = residual_training(20)
+    floor = memory_floor(make_request(trace)).bytes
+    at, below = (planner.evaluate(trace, "dtr", size).traces[0]["dtr"] for size in (floor, 1))
+    assert below.peak_bytes == at.peak_bytes < trace.live_bytes

@@ -72,5 +72,5 @@ def test_default_effort_on_every_budget():
     print(f"the arena adds {100 * surcharge:.2f} points")
     assert min(savings) > 0
     assert mean(savings) >= 0.379
-    assert solved >= 37
+    assert solved >= 38
     assert surcharge <= 0.02
