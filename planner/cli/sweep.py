@@ -44,17 +44,18 @@ def sweep(
     for budget in budgets or []:
         parse_bytes(budget, whole=0)
 
-    curves = sweeping.sweep(
-        options.load_with_notes(file, device),
-        strategies,
-        budgets,
-        steps=steps,
-        budget_on=budget_on.value,
-        alignment=align,
-        time_limit=time_limit,
-        bound=bound,
-        jobs=jobs,
-    )
+    with console.stdout_kept_clean():
+        curves = sweeping.sweep(
+            options.load_with_notes(file, device),
+            strategies,
+            budgets,
+            steps=steps,
+            budget_on=budget_on.value,
+            alignment=align,
+            time_limit=time_limit,
+            bound=bound,
+            jobs=jobs,
+        )
     if as_json or output == Format.json:
         console.print_json(curves.to_dict())
     elif output == Format.csv:

@@ -8,13 +8,13 @@ from planner.core.errors import InputError, quote
 from planner.core.trace import Trace
 from planner.core.units import parse_bytes
 from planner.formats.files import StrPath
-from planner.formats.loading import load
+from planner.formats.loading import as_trace
 from planner.report.curves import Sweep
 from planner.report.evaluation import run_strategies, summarise, with_bound
 from planner.report.parallel import run_all
 from planner.report.results import Result
 from planner.strategies.floor import scheduler_for, size_unit
-from planner.strategies.registry import choose
+from planner.strategies.registry import Asked, choose_each
 from planner.strategies.remat import REMAT
 from planner.strategies.solving import make_request
 from planner.strategies.strategy import BudgetOn, Request
@@ -25,7 +25,7 @@ MAX_STEPS = 1000
 
 def sweep(
     trace: Trace | StrPath,
-    strategies: Iterable[str] | str | None = None,
+    strategies: Asked | None = None,
     budgets: Iterable[int | str] | int | str | None = None,
     *,
     steps: int = 10,
@@ -40,11 +40,10 @@ def sweep(
 
     Without `budgets`, there are `steps` of them, from no recomputation down to the least reached.
     """
-    texts = [strategies] if isinstance(strategies, str) else strategies or _DEFAULT_STRATEGIES
-    choices = [choose(text) for text in dict.fromkeys(texts)]
+    choices = choose_each(strategies or _DEFAULT_STRATEGIES)
     if not 2 <= steps <= MAX_STEPS:
         raise InputError(f"a sweep takes from 2 to {MAX_STEPS} steps, not {steps}")
-    trace = trace if isinstance(trace, Trace) else load(trace)
+    trace = as_trace(trace)
     if not trace.ops:
         raise InputError(
             f"{quote(trace.name)} has no operators, so nothing can be recomputed; "
