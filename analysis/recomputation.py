@@ -2,7 +2,7 @@
 
 import planner
 from analysis.pages import FOLDER, TRACES, write_table
-from planner.report.figures import plot_overhead
+from planner.report.figures import plot_arena, plot_overhead
 from planner.report.figures.saving import saved_figure
 
 STRATEGIES = ("checkpoint", "dtr", "dtr-online", "remat")
@@ -24,7 +24,8 @@ def main() -> None:
             point = sweep.points[SHARES.index(share)]
             overheads = [r.recompute_overhead if r.status == "ok" else None for r in point.results]
             cells = ["-" if o is None else f"{o:.1%}" for o in [*overheads, point.bound_overhead]]
-            rows.append([name, f"{share}%", *cells])
+            if point.bound_overhead is not None:  # otherwise the budget is proved impossible
+                rows.append([name, f"{share}%", *cells])
     headings = ["Trace", "Budget", *(f"`{name}`" for name in STRATEGIES), "Bound"]
     write_table("recomputation", headings, rows)
     with saved_figure(FOLDER / "recomputation.png", (11, 6.5)) as figure:
@@ -32,6 +33,9 @@ def main() -> None:
             plot_overhead(ax, sweeps[name])
             ax.set_title(name, loc="left")
             ax.get_legend().set_visible(name == PLOTTED[1])
+    with saved_figure(FOLDER / "recomputation-arena.png", (8.5, 3.6)) as figure:
+        half = sweeps["unet-train"].points[SHARES.index(50)]
+        plot_arena(figure.add_subplot(), half.trace, half["remat"].plan)
 
 
 if __name__ == "__main__":

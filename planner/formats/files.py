@@ -20,7 +20,7 @@ StrPath = str | os.PathLike[str]
 
 MAX_FILE_BYTES = 16 * 2**30
 MAX_EXPANSION = 400  # gzip's own limit is about 1,000-fold, which only filler reaches
-EXPANSION_ALLOWANCE = 128 * 2**20  # this much may expand by any factor
+EXPANSION_ALLOWANCE = 8 * 2**20  # this much may expand by any factor
 
 _TOO_LARGE = f"it is larger than the limit of {format_bytes(MAX_FILE_BYTES)}"
 _HEAD_BYTES = 64 * 2**10

@@ -27,6 +27,7 @@ _CSV_RESULT_FIELDS = [
     "recomputed_ops",
     "seconds",
     "reason",
+    "note",
 ]
 
 

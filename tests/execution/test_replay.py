@@ -1,3 +1,4 @@
+import re
 from dataclasses import replace
 
 import pytest
@@ -50,7 +51,8 @@ def test_one_byte_in_40_gib(backend):
     plan = lay_out(trace)
     assert planner.replay(trace, plan, backend).ok
     message = assert_each_catches(trace, edited(plan, "offset", 1, 20 * GiB - 1), backend)
-    assert "'b0' holds the wrong bytes at time 2" in message
+    # A GPU fills both at once, so either may lose the byte.
+    assert re.search("'b0' holds the wrong bytes at time 2|'b1' .* at time 3", message)
 
 
 @backends

@@ -29,7 +29,7 @@ def test_a_file_that_expands_hugely_is_refused_early(tmp_path):
         planner.load(tmp_path / "t.gz")
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < 400 * MiB
+    assert peak < 40 * MiB
 
 
 def test_a_file_above_the_limit_is_not_read(tmp_path):

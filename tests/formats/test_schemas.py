@@ -1,7 +1,6 @@
 import json
 from importlib.resources import files
 
-import jsonschema
 import pytest
 from hypothesis import given, settings
 
@@ -9,6 +8,8 @@ import planner
 from planner.formats import plan_file, trace_file
 from tests.support import generated, schemas
 from tests.support.traces import TINY
+
+jsonschema = pytest.importorskip("jsonschema")
 
 
 def shipped(name):

@@ -46,10 +46,7 @@ def test_a_run_once_output_raises_the_floor():
 def test_the_floor_holds_the_smaller_of_a_random_tensor_and_what_is_made_from_it():
     sizes = {"noise": 30, "a": 40, "wide": 100, "out": 0}
     trace = trace_of(
-        [
-            {"id": name, "size": size}
-            for name, size in sizes.items()
-        ],
+        [{"id": name, "size": size} for name, size in sizes.items()],
         [
             op("rand", "", "noise", recomputable=False),
             op("scale", "noise", "a"),
