@@ -234,7 +234,8 @@ class Walker {
     entry.stream = count(from, kStream, 0);
     entry.pool = pool(from[kPoolId], kNone);
     if (word < kFreeRequested) entry.stack = stack(from[kFrames]);
-    if (entry.stack != kNone) entry.call = from[kFrames].payload();
+    // An empty list counts too: the backward pass runs on a thread that has no Python frames.
+    if (from[kFrames].type() == Value::kList) entry.call = from[kFrames].payload();
     return entry;
   }
 

@@ -165,8 +165,9 @@ class Rebuilder {
       } else if (entry->action == Action::kFreeRequested) {
         request = nullptr;
       } else if (request && is_release(entry->action)) {
-        const bool failed = request->action == Action::kOutOfMemory;
-        event->forced = entry->call == request->call && (entry->call != kNone || failed);
+        event->forced = request->action == Action::kOutOfMemory
+                            ? entry->stack == request->stack
+                            : entry->call != kNone && entry->call == request->call;
       }
       if (entry->action < Action::kAlloc) ++event;
     }

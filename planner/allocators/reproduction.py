@@ -62,7 +62,9 @@ class Replayer:
         self._made = (buffers.start > 0) & (buffers.size > 0)
         releases = history.events.of(Action.segment_free, Action.segment_unmap)
         selective = bool(settings.max_split_size_mb or settings.garbage_collection_threshold)
-        named = (releases.forced != 0) & (releases.action == Action.segment_free) & selective
+        # Where the recording cannot tell which releases a request forced, any may have been.
+        forced = (releases.forced != 0) | (not _tells_forced_releases(history.events))
+        named = forced & (releases.action == Action.segment_free) & selective
         kinds = np.where(named, Kind.release_segment, Kind.empty_pool)
         retried = column(np.isin(buffers.start, _retry_times(history.events)))
         requests = workload.requests._replace(retried=retried)
@@ -118,6 +120,11 @@ class Replayer:
         rows = seed.segment_address.searchsorted(chosen, side="right") - 1
         inside = (rows >= 0) & (chosen < (seed.segment_address + seed.segment_size)[rows])
         return (int(rows[0]), int(rows[1])) if inside.all() else None
+
+
+def _tells_forced_releases(events: Events) -> bool:
+    """Without frames, or once saved as JSON, it shows only those that led up to a failure."""
+    return len(_retry_times(events)) > 0
 
 
 def _retry_times(events: Events) -> Column:

@@ -105,16 +105,17 @@ def test_the_starting_segments_come_from_undoing_the_history(tmp_path):
     assert trace.recorded_reserved_bytes == 90 * MiB
 
 
-def test_a_release_is_forced_only_if_the_request_itself_made_it(tmp_path):
+@pytest.mark.parametrize("here", [HERE, []], ids=["in Python", "in the backward pass"])
+def test_a_release_is_forced_only_if_the_request_itself_made_it(tmp_path, here):
     def forced(release_frames):
         entries = [entry("segment_free", 0, 20 * MiB, frames=release_frames)]
         entries += [
-            entry(action, 0, 30 * MiB, frames=HERE) for action in ("segment_alloc", "alloc")
+            entry(action, 0, 30 * MiB, frames=here) for action in ("segment_alloc", "alloc")
         ]
         trace = loaded(tmp_path, entries, [segment(0, 30 * MiB, [(0, 30 * MiB)])])
         return trace.history.events.forced[0]
 
-    assert (forced(HERE), forced(list(HERE))) == (1, 0)
+    assert (forced(here), forced(list(here))) == (1, 0)
 
 
 def test_the_default_device_has_the_highest_peak(tmp_path):
