@@ -9,7 +9,19 @@ import planner
 from tests.support.corpus import ROOT
 
 # Each layer may import only those before it.
-LAYERS = "_native core formats passes strategies allocators recording execution report diagnosis cli".split()
+LAYERS = [
+    "_native",
+    "core",
+    "formats",
+    "passes",
+    "strategies",
+    "allocators",
+    "recording",
+    "execution",
+    "report",
+    "diagnosis",
+    "cli",
+]
 
 
 def imported_layers(path):

@@ -7,8 +7,8 @@ import pytest
 
 import planner
 from tests.support import cli, corpus
-from tests.support.training import residual_training
 from tests.support.traces import TINY, spans, tiny, trace_of
+from tests.support.training import residual_training
 
 HOSTILE_NAME = "=../[bold]x|<b>$y$\x1b[2J"
 

@@ -4,8 +4,8 @@ import pytest
 
 import planner
 from planner import InputError
-from tests.support.training import residual_training
 from tests.support.traces import tiny
+from tests.support.training import residual_training
 
 CLEAN = "id,lower,upper,size\na,0,2,4096\nb,1,3,3000\nc,2,4,2048\n"
 

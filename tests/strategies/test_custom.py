@@ -6,8 +6,8 @@ import planner
 from planner.strategies import registry
 from tests.support import cli
 from tests.support.corpus import ROOT
-from tests.support.training import residual_training
 from tests.support.traces import tiny
+from tests.support.training import residual_training
 
 
 def result_of(function, trace=None, budget=None, **how):
