@@ -5,6 +5,7 @@ PYTHON ?= .venv/bin/python
 NATIVE_SOURCES := $(shell find _ext planner/execution/kernels -name '*.[ch]pp' -o -name '*.h' -o -name '*.cu')
 PLANNER_CORPUS ?= ../shared/corpus
 INTERPRETER = $(abspath $(shell command -v $(PYTHON)))
+WITH_TOOLS = PATH="$(dir $(INTERPRETER)):$$PATH"
 PYTEST = $(PYTHON) -m pytest
 
 ifeq ($(PYTHON),.venv/bin/python)
@@ -18,7 +19,7 @@ compare: build
 	$(PYTHON) -m planner.compare traces/*.json
 
 test: build $(DEVELOPMENT)
-	$(PYTEST) -q -n auto -m "not slow" --benchmark-disable
+	OMP_NUM_THREADS=1 $(PYTEST) -q -n auto --dist worksteal -m "not slow" --benchmark-disable
 
 test-slow: build $(DEVELOPMENT)
 	$(PYTEST) -q -m slow --benchmark-disable
@@ -30,8 +31,8 @@ lint: $(DEVELOPMENT)
 	$(PYTHON) -m ruff check .
 	$(PYTHON) -m ruff format --check .
 	$(PYTHON) -m mypy
-	$(dir $(PYTHON))cython-lint _ext/bindings/*.p[xy][dx]
-	$(dir $(PYTHON))clang-format --dry-run --Werror $(NATIVE_SOURCES)
+	$(WITH_TOOLS) cython-lint _ext/bindings/*.p[xy][dx]
+	$(WITH_TOOLS) clang-format --dry-run --Werror $(NATIVE_SOURCES)
 
 traces: build $(DEVELOPMENT)
 	$(PYTHON) -m traces.record
@@ -39,7 +40,7 @@ traces: build $(DEVELOPMENT)
 # Everything that needs a GPU. The gpu tests include the allocator models against fresh snapshots.
 gpu: build $(DEVELOPMENT)
 	$(PYTHON) -m traces.record
-	PLANNER_REQUIRE_GPU=1 $(PYTEST) -q -m gpu --benchmark-disable
+	PLANNER_REQUIRE_GPU=1 $(PYTEST) -q -n 4 -m gpu --benchmark-disable
 	$(PYTHON) -m planner.compare traces/*.json --replay gpu
 
 build: $(RUNTIME)
