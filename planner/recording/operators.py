@@ -1,5 +1,6 @@
 """What a PyTorch operator does to its operands, from its schema and where the schema is silent."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 from typing import Any
@@ -11,6 +12,7 @@ Arguments = Sequence[Any]
 Keywords = Mapping[str, Any]
 
 _SEQUENCES = (list, tuple)
+_SCALARS = {int, float, bool, type(None)}  # `isinstance` is slow to say that one is no tensor
 _STATISTICS = ("running_mean", "running_var")
 # Their outputs do not depend on the running statistics that they write in training.
 _BATCH_NORMS = {
@@ -48,11 +50,17 @@ def tensors_in(values: Iterable[Any]) -> list[torch.Tensor]:
     """The tensors among an operator's arguments or results, in order."""
     found = []
     for value in values:
+        if type(value) in _SCALARS:
+            continue
         if isinstance(value, torch.Tensor):
             found.append(value)
         elif isinstance(value, _SEQUENCES):
             found += tensors_in(value)
     return found
+
+
+def _holds_no_tensor(argument: Any) -> bool:
+    return bool(re.fullmatch(r"(Optional\[|List\[)*(int|float|bool|number)\]*", str(argument.type)))
 
 
 class Operator:
@@ -78,6 +86,10 @@ class Operator:
         self._is_seeded = torch.Tag.nondeterministic_seeded in tags
         self._positions = {argument.name: at for at, argument in enumerate(schema.arguments)}
         self._defaults = {argument.name: argument.default_value for argument in schema.arguments}
+        # One past the last argument that may hold a tensor. Sizes and flags mostly come after it.
+        self.tensors_end = max(
+            (at + 1 for at, a in enumerate(schema.arguments) if not _holds_no_tensor(a)), default=0
+        )
         self._written = [
             argument.name
             for argument in schema.arguments
@@ -93,12 +105,16 @@ class Operator:
         at = self._positions.get(name, len(args))
         return args[at] if at < len(args) else kwargs.get(name, self._defaults.get(name))
 
+    def tensors(self, args: Arguments, kwargs: Keywords) -> list[torch.Tensor]:
+        found = tensors_in(args[: self.tensors_end])
+        return found + tensors_in(kwargs.values()) if kwargs else found
+
     def written(self, args: Arguments, kwargs: Keywords) -> list[torch.Tensor]:
         names: Sequence[str] = self._written
         if not (names or self.is_batch_norm):
             return []
         if self.is_batch_norm and self.argument("training", args, kwargs) is not False:
-            names = list(dict.fromkeys([*names, *_STATISTICS]))
+            names = list(dict.fromkeys([*names, *_STATISTICS])) if names else _STATISTICS
         elif self.is_batch_norm:
             names = [name for name in names if name not in _STATISTICS]
         return tensors_in([self.argument(name, args, kwargs) for name in names])

@@ -53,11 +53,11 @@ def _filled(values: Iterable[Any], supply: Iterator[Any]) -> list[Any]:
 
 
 def substitute(
-    args: Arguments, kwargs: Keywords, tensors: Iterable[Any]
+    operator: Operator, args: Arguments, kwargs: Keywords, tensors: Iterable[Any]
 ) -> tuple[Arguments, Keywords]:
-    """The same arguments with other tensors, given in the order of `tensors_in`."""
-    supply = iter(tensors)
-    args = _filled(args, supply)
+    """The same arguments with other tensors, given in the order of `Operator.tensors`."""
+    supply, end = iter(tensors), operator.tensors_end
+    args = [*_filled(args[:end], supply), *args[end:]]
     return args, kwargs and dict(zip(kwargs, _filled(kwargs.values(), supply), strict=True))
 
 

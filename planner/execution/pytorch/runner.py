@@ -6,11 +6,13 @@ The step's Python code runs afresh, so learning rates, counters and branches are
 import gc
 import weakref
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
 import torch
 
 from planner.core.errors import InputError
+from planner.execution.pytorch.direct import DirectForm
 from planner.execution.pytorch.layout import Layout, Step
 from planner.execution.pytorch.operands import (
     allocate,
@@ -36,6 +38,8 @@ _NEEDS_ADDRESS = (
     "the step, and it will be left out of the plan"
 )
 _HOLE = torch.empty(0, device="meta")  # where `substitute` will put an operand
+_has_storage = torch._C._has_storage
+_storage_id: Callable[[torch.Tensor], int] = torch._C._storage_id  # type: ignore[attr-defined]
 
 
 class Arena:
@@ -53,6 +57,10 @@ class Arena:
         }
         self.windows: dict[tuple[int, Operand], torch.Tensor] = {}  # on the slots, kept for speed
         self.uses_plan = [bool(s.reads or s.makes) for s in layout.steps if not s.is_repeat]
+        self.stood_for = [  # by action and input; None where the step passes a real tensor
+            [o.storage if o.storage in layout.flow.planned else None for o in action.call.inputs]
+            for action in layout.flow.actions
+        ]
         self.last_repeat = {s.action: at for at, s in enumerate(layout.steps) if s.is_repeat}
         self.void = Void(max((storage.size for storage in layout.flow.planned), default=0))
 
@@ -63,13 +71,13 @@ class _Invocation(NamedTuple):
     args: Arguments
     kwargs: Keywords
     sources: list[torch.Tensor | int]  # for a planned operand, its offset in its storage
-    as_rehearsed: bool
+    direct: DirectForm | None
     generator: torch.Generator | None = None
     random_state: torch.Tensor | None = None
 
 
 def _address(tensor: torch.Tensor) -> int | None:
-    return torch._C._storage_id(tensor) if torch._C._has_storage(tensor) else None  # type: ignore[attr-defined]
+    return _storage_id(tensor) if _has_storage(tensor) else None
 
 
 class Runner(Interceptor):  # type: ignore[no-untyped-call]
@@ -81,7 +89,8 @@ class Runner(Interceptor):  # type: ignore[no-untyped-call]
         self._next_action = self._next_step = 0
         self._failure: str | None = None
         self._held: dict[int, torch.UntypedStorage] = {}  # by copy
-        self._stand_ins: dict[int | None, tuple[Storage, weakref.ref[Any]]] = {}  # by address
+        self._stand_ins: dict[int | None, Storage] = {}  # by address, while the step holds them
+        self._watches: list[weakref.ref[Any]] = []
         self._repeatable: dict[int, _Invocation] = {}
         self._written_after: dict[int | None, int] = {}  # how many actions had run by then
 
@@ -116,12 +125,17 @@ class Runner(Interceptor):  # type: ignore[no-untyped-call]
             return operator.function(*args, **kwargs)
         if self._failure:
             raise InputError(self._failure)
-        tensors = tensors_in([*args, *kwargs.values()])
-        storages = list(map(self._stands_for, tensors))
+        tensors = operator.tensors(args, kwargs)
+        address = _storage_id if all(map(_has_storage, tensors)) else _address
+        storages = list(map(self._stand_ins.get, map(address, tensors)))
         index = self._next_action
         next_up = index < len(self._actions) and self._actions[index].call.operator is operator
         planned = next_up and self._arena.uses_plan[index]
-        if planned and self._matches(self._actions[index].call, args, kwargs, tensors, storages):
+        if (
+            planned
+            and storages == self._arena.stood_for[index]
+            and _matches(self._actions[index].call, args, kwargs, tensors)
+        ):
             self._catch_up()
             self._failure = f"{operator.name} {_FAILED}"
             result = self._first_run(args, kwargs, tensors, storages)
@@ -136,36 +150,10 @@ class Runner(Interceptor):  # type: ignore[no-untyped-call]
         else:
             self.unplanned_operators += 1
             result = operator.function(*args, **kwargs)
-        if self._repeatable:
-            for tensor in dense_parts(operator.written(args, kwargs)):
+        if self._repeatable and (written := operator.written(args, kwargs)):
+            for tensor in dense_parts(written):
                 self._written_after[_address(tensor)] = self._next_action
         return result
-
-    def _stands_for(self, tensor: torch.Tensor) -> Storage | None:
-        entry = self._stand_ins.get(_address(tensor))
-        return entry[0] if entry else None
-
-    def _matches(
-        self,
-        call: Call,
-        args: Arguments,
-        kwargs: Keywords,
-        tensors: list[torch.Tensor],
-        storages: list[Storage | None],
-    ) -> bool:
-        planned = self._layout.flow.planned
-        return (
-            len(tensors) == len(call.inputs)
-            and len(call.operator.written(args, kwargs)) == len(call.written)
-            and call.operator.is_random(args, kwargs) == call.random
-            and all(
-                storage is (operand.storage if operand.storage in planned else None)
-                and is_plain(tensor)
-                and is_shaped_like(tensor, operand)
-                and tensor.device == operand.storage.device
-                for tensor, storage, operand in zip(tensors, storages, call.inputs, strict=True)
-            )
-        )
 
     def _catch_up(self) -> None:
         """Run the repeats that come before the next first run."""
@@ -189,19 +177,26 @@ class Runner(Interceptor):  # type: ignore[no-untyped-call]
             int(tensor.storage_offset()) if storage else tensor
             for tensor, storage in zip(tensors, storages, strict=True)
         ]
-        as_rehearsed = constants(operator, args, kwargs) == action.constants
-        invocation = _Invocation(args, kwargs, sources, as_rehearsed)
+        direct = action.trial.direct
+        if direct and constants(operator, args, kwargs) != action.constants:
+            direct = None  # its outputs may have other shapes
+        invocation = _Invocation(args, kwargs, sources, direct)
         if step.makes and index in self._arena.last_repeat:
             self._repeatable[index] = self._for_later(action, invocation)
         operands, result = self._execute(action, step, invocation)
-        originals = dict(zip(map(id, operands), tensors, strict=True))
+        if action.call.written and result is operands[0]:  # in place
+            return tensors[0]
+        returns_inputs = len(action.call.created) < len(action.call.outputs)
+        originals = dict(zip(map(id, operands), tensors, strict=True)) if returns_inputs else {}
         return self._disguise(result, action, step, originals)
 
     def _for_later(self, action: Action, now: _Invocation) -> _Invocation:
         # The step may give its own tensor another shape or other data in the meantime.
         sources = [s if isinstance(s, int) else s.detach() for s in now.sources]
-        args, kwargs = substitute(now.args, now.kwargs, [_HOLE] * len(sources))
-        later = _Invocation(args, kwargs, sources, now.as_rehearsed)
+        args, kwargs = substitute(
+            action.call.operator, now.args, now.kwargs, [_HOLE] * len(sources)
+        )
+        later = _Invocation(args, kwargs, sources, now.direct)
         if not action.call.random:
             return later
         device = self._layout.flow.device
@@ -236,11 +231,10 @@ class Runner(Interceptor):  # type: ignore[no-untyped-call]
         self, action: Action, step: Step, invocation: _Invocation
     ) -> tuple[list[torch.Tensor], Any]:
         call, held = action.call, self._held
-        direct = action.trial.direct
         for storage, copy in step.makes.items():
             if storage in step.reads:
                 self._prepare_version(storage, step)
-            elif direct or copy in self._arena.slots:
+            elif action.trial.direct or copy in self._arena.slots:
                 held[copy] = self._memory_for(copy, storage, step)
         operands = [
             self._window(step.makes.get(o.storage, step.reads[o.storage]), o, source)
@@ -248,18 +242,19 @@ class Runner(Interceptor):  # type: ignore[no-untyped-call]
             else source
             for source, o in zip(invocation.sources, call.inputs, strict=True)
         ]
-        args, kwargs = substitute(invocation.args, invocation.kwargs, operands)
-        if direct and invocation.as_rehearsed:
+        args, kwargs = substitute(call.operator, invocation.args, invocation.kwargs, operands)
+        if invocation.direct:
             outs = [
                 self._window(step.makes[o.storage], o, o.offset)
                 if o.storage in step.makes
                 else window(allocate(o.storage.size, o.storage.device), o, o.offset)
                 for o in call.outputs
             ]
-            result = direct(args, kwargs, outs)
+            result = invocation.direct(args, kwargs, outs)
         else:
             result = call.operator.function(*args, **kwargs)
-            self._collect(tensors_in([result]), action, step)
+            if not (call.written and result is operands[0]):
+                self._collect(tensors_in([result]), action, step)
         self._advance(step)
         return operands, result
 
@@ -313,10 +308,12 @@ class Runner(Interceptor):  # type: ignore[no-untyped-call]
                 self._depart(
                     f"{call.operator.name} gave {_shapes([tensor])}, not the {planned} planned"
                 )
-            if copy in self._held:
-                self._held[copy].copy_(memory)
-            else:
+            if copy not in self._held:
                 self._held[copy] = memory
+            elif tensor.nbytes == operand.storage.size:  # a third of the cost of a storage's copy
+                self._window(copy, operand, operand.offset).copy_(tensor)
+            else:
+                self._held[copy].copy_(memory)
 
     def _disguise(
         self, result: Any, action: Action, step: Step, originals: dict[int, torch.Tensor]
@@ -332,16 +329,17 @@ class Runner(Interceptor):  # type: ignore[no-untyped-call]
                 tensors[at] = window(made[operand.storage][0], operand, operand.offset)
         for _, at in made.values():
             seal(tensors[at])
-        return substitute_results(result, tensors)
+        return tensors[0] if type(result) is torch.Tensor else substitute_results(result, tensors)
 
     def _new_stand_in(self, storage: Storage) -> torch.UntypedStorage:
         memory, known = self._arena.void.storage(storage), self._stand_ins
         address = memory._cdata
-        known[address] = storage, weakref.ref(memory, lambda _: known.pop(address))
+        known[address] = storage
+        self._watches.append(weakref.ref(memory, partial(known.pop, address)))
         return memory
 
     def _refuse_direct_read(self, tensor: torch.Tensor, method: str) -> None:
-        if self._stands_for(tensor):
+        if _address(tensor) in self._stand_ins:
             self._depart(f"it called {method} on a tensor that only operators read when planned")
 
     def _expectation(self) -> str:
@@ -358,6 +356,20 @@ class Runner(Interceptor):  # type: ignore[no-untyped-call]
             "operators so far have had their effects, and the next call will be planned afresh"
         )
         raise InputError(self._failure)
+
+
+def _matches(call: Call, args: Arguments, kwargs: Keywords, tensors: list[torch.Tensor]) -> bool:
+    for tensor, operand in zip(tensors, call.inputs, strict=True):
+        if not (
+            is_plain(tensor)
+            and is_shaped_like(tensor, operand)
+            and tensor.device == operand.storage.device
+        ):
+            return False
+    return (
+        len(call.operator.written(args, kwargs)) == len(call.written)
+        and call.operator.is_random(args, kwargs) == call.random
+    )
 
 
 def _shapes(tensors: list[torch.Tensor]) -> str:

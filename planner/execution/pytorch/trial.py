@@ -73,8 +73,8 @@ def try_out(call: Call, args: Arguments, kwargs: Keywords, result: Any) -> Trial
         return Trial()  # a trial would need a copy of all the weights, and would find nothing
 
     written = set(map(id, operator.written(args, kwargs)))
-    tensors = tensors_in([*args, *kwargs.values()])
-    args, kwargs = substitute(args, kwargs, (t.clone() if id(t) in written else t for t in tensors))
+    tensors = [t.clone() if id(t) in written else t for t in operator.tensors(args, kwargs)]
+    args, kwargs = substitute(operator, args, kwargs, tensors)
     with borrowed(generator_of(operator, args, kwargs, device) if call.random else None):
         peak = _temporary_bytes(lambda: operator.function(*args, **kwargs), device)
     trial = Trial(max(peak - sum(s.size for s in call.created if s.device == device), 0))
