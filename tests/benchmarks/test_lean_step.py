@@ -1,5 +1,6 @@
 """A planned training step at half the memory, beside the plain step and torch.utils.checkpoint."""
 
+import gc
 import os
 import subprocess
 import sys
@@ -13,7 +14,7 @@ from torch.nn import functional
 
 import planner
 from planner.core.units import format_bytes, format_seconds
-from tests.support.torch_memory import allocations, bytes_of, peak
+from tests.support.torch_memory import bytes_of, cuda_peak, kept, peak
 from traces import networks
 
 
@@ -64,13 +65,23 @@ class Trainer:
         return bytes_of(self.network.state_dict().values(), [self.inputs, self.labels], *states)
 
 
+def counted_by_cuda(steps, resident_bytes):
+    """A second witness of the peaks. It removes the plan, to see what that was holding."""
+    peaks = {name: resident_bytes + cuda_peak(step) for name, step in steps.items()}
+    gc.collect()
+    with_arena = torch.cuda.memory_allocated()
+    steps["optimize"].remove()
+    gc.collect()
+    peaks["optimize"] += with_arena - torch.cuda.memory_allocated()
+    return peaks
+
+
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("build", [resnet, gpt])
 def test_half_the_memory(gates, build, device):
     trainer = partial(Trainer, build, gates.size(device, "smoke"), device)
-    plain, checkpointed, ours, made = trainer(), trainer(checkpointed=True), trainer(), []
-    arena = sum(allocations(lambda: made.append(planner.optimize(ours.step, budget="50%")), device))
-    [lean] = made
+    plain, checkpointed, ours = trainer(), trainer(checkpointed=True), trainer()
+    lean, arena = kept(partial(planner.optimize, ours.step, budget="50%"), device)
     steps = {"plain": plain.step, "checkpoint": checkpointed.step, "optimize": lean}
     peaks = {name: plain.resident_bytes() + peak(step, device) for name, step in steps.items()}
     peaks["optimize"] += arena
@@ -81,6 +92,11 @@ def test_half_the_memory(gates, build, device):
     for name in steps:
         gates.show(f"{title}, {name}: {format_bytes(peaks[name])}, {format_seconds(seconds[name])}")
     gates.show(f"{title}: arena {format_bytes(arena)}, {lean.memory.recomputed_ops} repeats")
+    if device == "cuda":
+        counted = counted_by_cuda(steps, plain.resident_bytes())
+        figures = ", ".join(f"{name} {format_bytes(size)}" for name, size in counted.items())
+        gates.show(f"{title}, by torch.cuda.max_memory_allocated: {figures}")
+        gates.at_most(f"{title}, share by that count", counted["optimize"] / counted["plain"], 0.6)
     assert arena >= lean.memory.arena_bytes
     assert peaks["optimize"] < peaks["plain"]
     gates.at_most(f"{title}, share of the peak", peaks["optimize"] / peaks["plain"], 0.6)

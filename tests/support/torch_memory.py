@@ -1,5 +1,6 @@
 """PyTorch's own profiler as the witness of what a step holds."""
 
+import gc
 from itertools import accumulate
 
 import torch
@@ -8,8 +9,12 @@ from torch.profiler import ProfilerActivity, profile
 
 def allocations(call, device="cpu"):
     """The size of each allocation in `call`, and the negated size of each free, in order."""
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
-        call()
+    gc.disable()  # or the freeing of earlier garbage would be credited to `call`
+    try:
+        with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+            call()
+    finally:
+        gc.enable()
     events = [
         event
         for event in profiler.profiler.kineto_results.events()
@@ -21,6 +26,23 @@ def allocations(call, device="cpu"):
 def peak(call, device="cpu"):
     """The most bytes that `call` holds, beyond what was there before it."""
     return max(accumulate(allocations(call, device), initial=0))
+
+
+def kept(call, device="cpu"):
+    """What `call` returns, and the bytes that it leaves allocated."""
+    results = []
+    gc.collect()
+    changes = allocations(lambda: (results.append(call()), gc.collect()), device)
+    return results[0], sum(changes)
+
+
+def cuda_peak(call):
+    """As `peak`, from the counters of the CUDA allocator."""
+    gc.collect()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    call()
+    return torch.cuda.max_memory_allocated() - before
 
 
 def bytes_of(*groups):
