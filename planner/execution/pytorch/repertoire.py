@@ -10,12 +10,13 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from planner.core.errors import BudgetError, InputError
 from planner.execution.memory_use import MemoryUse
+from planner.execution.pytorch.arena import Arena
 from planner.execution.pytorch.dataflow import Dataflow
 from planner.execution.pytorch.guard import Guard, circumstances
 from planner.execution.pytorch.inference import refusing_backward, without_gradients
 from planner.execution.pytorch.layout import Layout, lay_out
 from planner.execution.pytorch.rehearsal import NEEDS_DATA, Rehearsal
-from planner.execution.pytorch.runner import Arena, Runner
+from planner.execution.pytorch.runner import Runner
 from planner.execution.pytorch.snapshot import Snapshot
 from planner.execution.pytorch.trial import Trial
 from planner.recording.interception import Interceptor, faking

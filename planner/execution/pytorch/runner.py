@@ -12,8 +12,9 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 
 from planner.core.errors import InputError
+from planner.execution.pytorch.arena import Arena, Copies
 from planner.execution.pytorch.direct import DirectForm
-from planner.execution.pytorch.layout import Layout, Step
+from planner.execution.pytorch.layout import Step
 from planner.execution.pytorch.operands import (
     allocate,
     borrowed,
@@ -26,8 +27,8 @@ from planner.execution.pytorch.operands import (
     window,
 )
 from planner.execution.pytorch.rehearsal import Action
-from planner.execution.pytorch.stand_ins import Void, is_refusal, seal, watching_direct_reads
-from planner.recording.call_log import Call, Operand, Storage
+from planner.execution.pytorch.stand_ins import is_refusal, seal, watching_direct_reads
+from planner.recording.call_log import Call, Storage
 from planner.recording.interception import Interceptor
 from planner.recording.operators import Arguments, Keywords, Operator, tensors_in
 from planner.recording.recorder import dense_parts
@@ -40,29 +41,6 @@ _NEEDS_ADDRESS = (
 _HOLE = torch.empty(0, device="meta")  # where `substitute` will put an operand
 _has_storage = torch._C._has_storage
 _storage_id: Callable[[torch.Tensor], int] = torch._C._storage_id  # type: ignore[attr-defined]
-
-
-class Arena:
-    """The memory of one layout, and what every call in it shares."""
-
-    def __init__(self, layout: Layout) -> None:
-        self.layout = layout
-        memory = allocate(layout.height, layout.flow.device)
-        inside, offsets = layout.in_arena().tolist(), layout.plan.offset.tolist()
-        self.slots: dict[int, torch.UntypedStorage] = {
-            copy: memory[offsets[copy] : offsets[copy] + storage.size]
-            for step in layout.steps
-            for storage, copy in step.makes.items()
-            if inside[copy]
-        }
-        self.windows: dict[tuple[int, Operand], torch.Tensor] = {}  # on the slots, kept for speed
-        self.uses_plan = [bool(s.reads or s.makes) for s in layout.steps if not s.is_repeat]
-        self.stood_for = [  # by action and input; None where the step passes a real tensor
-            [o.storage if o.storage in layout.flow.planned else None for o in action.call.inputs]
-            for action in layout.flow.actions
-        ]
-        self.last_repeat = {s.action: at for at, s in enumerate(layout.steps) if s.is_repeat}
-        self.void = Void(max((storage.size for storage in layout.flow.planned), default=0))
 
 
 class _Invocation(NamedTuple):
@@ -88,7 +66,7 @@ class Runner(Interceptor):  # type: ignore[no-untyped-call]
         self._actions = arena.layout.flow.actions
         self._next_action = self._next_step = 0
         self._failure: str | None = None
-        self._held: dict[int, torch.UntypedStorage] = {}  # by copy
+        self._copies = Copies(arena)
         self._stand_ins: dict[int | None, Storage] = {}  # by address, while the step holds them
         self._watches: list[weakref.ref[Any]] = []
         self._repeatable: dict[int, _Invocation] = {}
@@ -117,7 +95,7 @@ class Runner(Interceptor):  # type: ignore[no-untyped-call]
             raise
         finally:  # a traceback may hold on to this object
             del self._arena
-            self._held.clear()
+            self._copies.close()
             self._repeatable.clear()
 
     def intercept(self, operator: Operator, args: Arguments, kwargs: Keywords) -> Any:
@@ -230,14 +208,10 @@ class Runner(Interceptor):  # type: ignore[no-untyped-call]
     def _execute(
         self, action: Action, step: Step, invocation: _Invocation
     ) -> tuple[list[torch.Tensor], Any]:
-        call, held = action.call, self._held
-        for storage, copy in step.makes.items():
-            if storage in step.reads:
-                self._prepare_version(storage, step)
-            elif action.trial.direct or copy in self._arena.slots:
-                held[copy] = self._memory_for(copy, storage, step)
+        call, copies = action.call, self._copies
+        copies.make_room(step, writes_directly=action.trial.direct is not None)
         operands = [
-            self._window(step.makes.get(o.storage, step.reads[o.storage]), o, source)
+            copies.window(step.makes.get(o.storage, step.reads[o.storage]), o, source)
             if isinstance(source, int)
             else source
             for source, o in zip(invocation.sources, call.inputs, strict=True)
@@ -245,7 +219,7 @@ class Runner(Interceptor):  # type: ignore[no-untyped-call]
         args, kwargs = substitute(call.operator, invocation.args, invocation.kwargs, operands)
         if invocation.direct:
             outs = [
-                self._window(step.makes[o.storage], o, o.offset)
+                copies.window(step.makes[o.storage], o, o.offset)
                 if o.storage in step.makes
                 else window(allocate(o.storage.size, o.storage.device), o, o.offset)
                 for o in call.outputs
@@ -258,39 +232,12 @@ class Runner(Interceptor):  # type: ignore[no-untyped-call]
         self._advance(step)
         return operands, result
 
-    def _window(self, copy: int, operand: Operand, offset: int) -> torch.Tensor:
-        if offset != operand.offset or copy not in self._arena.slots:
-            return window(self._held[copy], operand, offset)
-        known = self._arena.windows.get((copy, operand))
-        if known is None:
-            known = self._arena.windows[copy, operand] = window(self._held[copy], operand, offset)
-        return known
-
     def _advance(self, step: Step) -> None:
-        for copy in step.releases:
-            del self._held[copy]
+        self._copies.release(step)
         self._next_step += 1
 
-    def _memory_for(self, copy: int, storage: Storage, step: Step) -> torch.UntypedStorage:
-        slots, spent = self._arena.slots, step.takes_over.get(copy)
-        if copy in slots:
-            return slots[copy]
-        if spent is not None and spent not in slots:
-            return self._held[spent]
-        return allocate(storage.size, storage.device)
-
-    def _prepare_version(self, storage: Storage, step: Step) -> None:
-        """An in-place operator works on the new version, which starts as the old."""
-        old, new = (
-            self._held[step.reads[storage]],
-            self._memory_for(step.makes[storage], storage, step),
-        )
-        if new.data_ptr() != old.data_ptr():
-            new.copy_(old)
-        self._held[step.makes[storage]] = new
-
     def _collect(self, results: list[torch.Tensor], action: Action, step: Step) -> None:
-        """Take the outputs that a kernel allocated for itself."""
+        """Check and take the outputs that a kernel allocated for itself."""
         call = action.call
         if len(results) != len(call.outputs):
             self._depart(f"{call.operator.name} gave another number of tensors than planned")
@@ -298,22 +245,14 @@ class Runner(Interceptor):  # type: ignore[no-untyped-call]
             copy = step.makes.get(operand.storage)
             if copy is None or operand.storage in step.reads:
                 continue
-            memory = tensor.untyped_storage()
-            same_place = (memory.nbytes(), tensor.storage_offset()) == (
-                operand.storage.size,
-                operand.offset,
-            )
+            place = tensor.untyped_storage().nbytes(), tensor.storage_offset()
+            same_place = place == (operand.storage.size, operand.offset)
             if not (same_place and is_shaped_like(tensor, operand)):
                 planned = list(operand.shape)
                 self._depart(
                     f"{call.operator.name} gave {_shapes([tensor])}, not the {planned} planned"
                 )
-            if copy not in self._held:
-                self._held[copy] = memory
-            elif tensor.nbytes == operand.storage.size:  # a third of the cost of a storage's copy
-                self._window(copy, operand, operand.offset).copy_(tensor)
-            else:
-                self._held[copy].copy_(memory)
+            self._copies.take(copy, operand, tensor)
 
     def _disguise(
         self, result: Any, action: Action, step: Step, originals: dict[int, torch.Tensor]
