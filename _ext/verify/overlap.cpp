@@ -56,35 +56,55 @@ class RankSet {
   std::vector<std::vector<u64>> levels_;
 };
 
+struct Ranks {
+  std::vector<i64> of_row;
+  i64 count = 0;
+};
+
+// Equal offsets share a rank. Plans reuse addresses, so what is kept for each rank stays in cache.
+Ranks rank_offsets(Column offset) {
+  Ranks ranks{large_vector(offset.size())};
+  i64 previous = kNone;
+  for (i64 row : order_by(offset)) {
+    ranks.count += offset[row] != previous;
+    previous = offset[row];
+    ranks.of_row[row] = ranks.count - 1;
+  }
+  return ranks;
+}
+
 }  // namespace
 
 i64 check_disjoint(const Graph& graph, const PlanView& plan, Column end) {
-  const std::vector<i64> by_address = order_by(plan.offset);
-  std::vector<i64> rank = large_vector(by_address.size());
-  for (i64 r = 0; r < std::ssize(by_address); ++r) rank[by_address[r]] = r;
+  const auto [rank, addresses] = rank_offsets(plan.offset);
   const auto size = [&](i64 row) { return graph.size[plan.buffer[row]]; };
   const auto top = [&](i64 row) { return plan.offset[row] + size(row); };
 
-  RankSet live(std::ssize(by_address));
+  RankSet live(addresses);
+  std::vector<i64> occupant = large_vector(addresses, kNone);
+  const auto check_apart = [&](i64 row, i64 near_rank) {
+    const i64 other = near_rank == kNone ? kNone : occupant[near_rank];
+    if (other != kNone && plan.offset[other] < top(row) && plan.offset[row] < top(other)) {
+      throw Fault{"overlap", plan.buffer[row], plan.start[row], plan.buffer[other]};
+    }
+  };
+
   const std::vector<i64> deaths = order_by(end);
   auto death = deaths.begin();
   i64 load = 0, peak = 0, seen = 0;
   for (i64 row : order_by(plan.start)) {
     poll_interrupt(seen++);
     for (; end[*death] <= plan.start[row]; ++death) {
+      if (size(*death) == 0) continue;
       live.erase(rank[*death]);
+      occupant[rank[*death]] = kNone;
       load -= size(*death);
     }
     if (size(row) == 0) continue;
-    for (bool above : {false, true}) {
-      const i64 neighbour = live.neighbour(rank[row], above);
-      if (neighbour == kNone) continue;
-      const i64 other = by_address[neighbour];
-      if (plan.offset[other] < top(row) && plan.offset[row] < top(other)) {
-        throw Fault{"overlap", plan.buffer[row], plan.start[row], plan.buffer[other]};
-      }
-    }
+    check_apart(row, rank[row]);
+    for (bool above : {false, true}) check_apart(row, live.neighbour(rank[row], above));
     live.insert(rank[row]);
+    occupant[rank[row]] = row;
     load += size(row);
     peak = std::max(peak, load);
   }
