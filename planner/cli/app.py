@@ -1,8 +1,9 @@
 """Gathers the commands, and turns errors into messages and exit statuses."""
 
+import gc
 import sys
 from collections.abc import Callable, Sequence
-from functools import wraps
+from functools import cache, wraps
 from typing import Any
 
 import typer
@@ -16,9 +17,16 @@ from planner.core.errors import PlannerError
 _INTERRUPTED = 130
 
 
+@cache
+def _stop_scanning_imports() -> None:
+    """The garbage collector's passes over imported modules take a fifth of a short run."""
+    gc.freeze()
+
+
 def _with_exit_status(run: Callable[..., int | None]) -> Callable[..., None]:
     @wraps(run)
     def guarded(*args: Any, **kwargs: Any) -> None:
+        _stop_scanning_imports()
         try:
             with progress.shown_by(console.ProgressBars()):
                 status = run(*args, **kwargs)
