@@ -42,6 +42,7 @@ gpu: build $(DEVELOPMENT)
 	$(PYTHON) -m traces.record
 	PLANNER_REQUIRE_GPU=1 $(PYTEST) -q -n 4 -m gpu --benchmark-disable
 	$(PYTHON) -m planner.compare traces/*.json --replay gpu
+	$(PYTEST) -q tests/benchmarks -m gpu --benchmark-columns=min,median,rounds
 
 build: $(RUNTIME)
 	@$(PYTHON) -c "import planner" 2>/dev/null || $(PYTHON) setup.py -q build_ext --inplace
@@ -61,7 +62,7 @@ sanitize: $(DEVELOPMENT)
 	rm -rf build/sanitize && mkdir -p build/sanitize
 	git ls-files --cached --others --exclude-standard | tar -cf - -T - | tar -xf - -C build/sanitize
 	cd build/sanitize && PLANNER_CXXFLAGS="$(SANITIZERS)" $(INTERPRETER) setup.py -q build_ext -i
-	cd build/sanitize && PLANNER_CORPUS=$(abspath $(PLANNER_CORPUS)) PLANNER_SANITIZED=1 \
+	cd build/sanitize && PLANNER_CORPUS=$(abspath $(PLANNER_CORPUS)) \
 	  ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:protect_shadow_gap=0 \
 	  LD_PRELOAD="$$(c++ -print-file-name=libasan.so) $$(c++ -print-file-name=libstdc++.so)" \
 	  $(INTERPRETER) -m pytest -q -n auto -m "not slow and not gpu" --benchmark-disable

@@ -1,6 +1,4 @@
 import pickle
-import subprocess
-import sys
 import time
 
 import pytest
@@ -11,6 +9,7 @@ from planner.allocators.workload import Detail, Limits, workload_of
 from planner.core.units import format_bytes
 from planner.diagnosis.tuning import tune
 from tests.support import corpus, plain_allocators
+from tests.support.processes import measured_python
 from tests.support.snapshots import as_modelled, frames, training_run
 
 MODELS = {
@@ -49,24 +48,13 @@ def write_snapshot(path, allocations):
         pickle.dump(contents, stream)
 
 
-# A process's peak memory starts at its parent's, so a small one stands between.
-MEASURE = """import resource, subprocess, sys
-subprocess.run([sys.executable, *sys.argv[1:]], stdout=subprocess.DEVNULL, check=True)
-print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"""
-
-
-def python(*arguments):
-    """Runs a process and returns its peak memory, which Linux counts in KiB."""
-    command = [sys.executable, "-c", MEASURE, *map(str, arguments)]
-    return 1024 * int(subprocess.check_output(command, cwd=corpus.ROOT))
-
-
 def test_explain_against_unpickling(gates, tmp_path):
     path, allocations = tmp_path / "large.pickle", gates.size(1_000_000, 1000)
     write_snapshot(path, allocations)
     unpickle = "import os, pickle, sys; pickle.load(open(sys.argv[1], 'rb')); os._exit(0)"
-    memory, seconds = gates.ours(lambda: python("-m", "planner", "explain", path), rounds=2)
-    plain_memory, plain_seconds = gates.other(lambda: python("-c", unpickle, path), rounds=2)
+    explain = ["-m", "planner", "explain", path]
+    (_, memory), seconds = gates.ours(lambda: measured_python(*explain), rounds=2)
+    (_, plain_memory), plain_seconds = gates.other(lambda: measured_python("-c", unpickle, path), 2)
     gates.show(
         f"{3 * allocations:,} events: explain {seconds:.1f} s, {format_bytes(memory)}; "
         f"pickle.load {plain_seconds:.1f} s, {format_bytes(plain_memory)}"

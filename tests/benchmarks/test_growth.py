@@ -1,6 +1,7 @@
 """Ten times the buffers may take at most fifteen times as long."""
 
 from functools import cache
+from timeit import timeit
 
 import pytest
 
@@ -22,7 +23,8 @@ def problem(shape, buffers):
 def gate_growth(gates, what, shape, prepare):
     """`prepare(trace, plan)` returns the work to be timed."""
     small, large = (prepare(*problem(shape, gates.size(n, n // 1000))) for n in (10**5, 10**6))
-    _, few = gates.other(small, rounds=5)
+    # Ten runs count as one, or the best of the short timings would dodge more noise than the long.
+    few = gates.other(lambda: timeit(small, "gc.enable()", number=10), rounds=3)[1] / 10
     result, many = gates.ours(large, rounds=3)
     gates.at_most(f"{what}, {shape.__name__} (a million in {many:.2f} s), growth", many / few, 15)
     return result

@@ -1,13 +1,11 @@
 """The packers against plain Python, and their growth with size."""
 
-import subprocess
-import sys
-
 import pytest
 
 from planner.strategies.registry import choose
 from planner.strategies.solving import make_request
 from tests.support import corpus, packing, problems
+from tests.support.processes import measured_python
 
 SHAPES = [problems.deep_step, problems.micro_batches]
 
@@ -58,22 +56,19 @@ def test_more_effort(gates):
     gates.at_most(f"D, pack:effort=10, in {seconds:.2f} s, arena over the bound", ratio, 1.05)
 
 
-PEAK_MEMORY = """
-import re, sys
-from pathlib import Path
+PACKING = """
+import sys
 from planner.strategies.pack import pack_schedule
 from planner.strategies.solving import make_request
 from tests.support import problems
 
 pack_schedule(make_request(getattr(problems, sys.argv[1])(int(sys.argv[2]))))
-print(re.search(r"VmHWM:\\s*(\\d+)", Path("/proc/self/status").read_text())[1])
 """
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
 @pytest.mark.parametrize("make", SHAPES)
 def test_memory(gates, make):
-    command = [sys.executable, "-c", PEAK_MEMORY, make.__name__, str(gates.size(1_000_000, 2000))]
-    kibibytes, _ = gates.ours(lambda: subprocess.check_output(command, cwd=corpus.ROOT), rounds=1)
+    arguments = ["-c", PACKING, make.__name__, gates.size(1_000_000, 2000)]
+    (_, memory), _ = gates.ours(lambda: measured_python(*arguments), rounds=1)
     what = f"pack, {make.__name__}, MB for a whole process with a million buffers"
-    gates.at_most(what, int(kibibytes) * 1024 / 1e6, 300)
+    gates.at_most(what, memory / 1e6, 300)

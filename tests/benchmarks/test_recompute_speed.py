@@ -1,5 +1,3 @@
-import subprocess
-import sys
 import time
 
 import pytest
@@ -7,6 +5,7 @@ import pytest
 from planner.strategies.registry import choose
 from planner.strategies.solving import attempt, make_request
 from tests.support import corpus, plain_recompute
+from tests.support.processes import measured_python
 from tests.support.recomputing import budgets_of
 from tests.support.training import residual_training
 
@@ -81,23 +80,22 @@ def test_remat_on_the_logs(gates):
 
 
 LARGE = """
-import resource, sys, time
+import sys, time
 import planner
 from tests.support.training import residual_training
 
 trace = residual_training(int(sys.argv[1]))
 began = time.process_time()
 plan = planner.solve(trace, sys.argv[2], sys.argv[3])
-print(time.process_time() - began, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024)
+print(time.process_time() - began)
 """
 
 
 def test_remat_on_50_000_operators(gates):
     def seconds_and_mebibytes(layers, budget):
-        arguments = [str(layers), gates.size("remat", "remat:effort=0.01"), budget]
-        command = [sys.executable, "-c", LARGE, *arguments]
-        done = subprocess.run(command, cwd=corpus.ROOT, capture_output=True, check=True)
-        return list(map(float, done.stdout.split()))
+        strategy = gates.size("remat", "remat:effort=0.01")
+        [seconds], memory = measured_python("-c", LARGE, layers, strategy, budget)
+        return float(seconds), memory / 2**20
 
     # Both budgets are so tight that the search uses all of its work.
     large = gates.size((12_500, "2%"), (500, "30%"))

@@ -22,7 +22,7 @@ NATIVE = ("??", 0, "c10::cuda::CUDACachingAllocator::malloc")
 
 def line(number):
     return frames(
-        NATIVE, TORCH, ("/work/model.py", number, "forward"), ("/work/main.py", 1, "main")
+        NATIVE, TORCH, ("/project/model.py", number, "forward"), ("/project/main.py", 1, "main")
     )
 
 
@@ -52,10 +52,14 @@ def test_an_oom_from_fragmentation(tmp_path):
     assert parts(shown) == (14 * MiB - 100, 100, 6 * MiB, 80 * MiB)
     assert (shown.largest_free_block_bytes, shown.releasable_bytes) == (50 * MiB, 0)
     failed = shown.failed_request
-    assert (failed.cause, failed.source) == ("fragmentation", "/work/model.py:14 (forward)")
+    assert (failed.cause, failed.source) == ("fragmentation", "/project/model.py:14 (forward)")
     assert [(each.source, each.inside, each.live_bytes) for each in shown.holders] == [
-        ("/work/model.py:13 (forward)", "torch/nn/modules/linear.py:125 (forward)", 10 * MiB),
-        ("/work/model.py:10 (forward)", "torch/nn/modules/linear.py:125 (forward)", 4 * MiB - 100),
+        ("/project/model.py:13 (forward)", "torch/nn/modules/linear.py:125 (forward)", 10 * MiB),
+        (
+            "/project/model.py:10 (forward)",
+            "torch/nn/modules/linear.py:125 (forward)",
+            4 * MiB - 100,
+        ),
     ]
     [pinned] = shown.pinned_segments
     assert (pinned.segment_bytes, pinned.blocks) == (100 * MiB, 3)
@@ -137,7 +141,7 @@ def test_memory_that_grows_is_traced_to_its_line(tmp_path):
     shown = iterating(tmp_path, 3 * MiB)
     [grower] = shown.growth.sources
     assert (shown.growth.iterations, shown.growth.held_bytes_per_iteration) == (10, 3 * MiB)
-    assert (grower.source, grower.bytes_per_iteration) == ("/work/model.py:2 (forward)", 3 * MiB)
+    assert (grower.source, grower.bytes_per_iteration) == ("/project/model.py:2 (forward)", 3 * MiB)
     assert "model.py:2 (forward) keeps 3.00 MiB more each iteration" in shown.verdict
 
 
@@ -218,7 +222,7 @@ def test_a_snapshot_without_a_history_still_shows_its_final_state(tmp_path):
     assert "_record_memory_history" in run.stderr
     shown = explain(path)
     assert (parts(shown), shown.releasable_bytes) == ((3 * MiB, MiB, 0, 18 * MiB), 2 * MiB)
-    assert shown.holders[0].source == "/work/model.py:5 (forward)"
+    assert shown.holders[0].source == "/project/model.py:5 (forward)"
     assert cli.run("tune", path).status == 2
     with pytest.raises(planner.InputError, match="no such file"):
         explain(tmp_path / "missing")

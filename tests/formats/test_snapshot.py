@@ -10,7 +10,7 @@ from tests.support import cli, corpus
 from tests.support.snapshots import BASE, entry, frames, freed, loaded, segment, snapshot, written
 from tests.support.traces import MiB
 
-HERE = frames(("/work/train.py", 7, "step"))
+HERE = frames(("/project/train.py", 7, "step"))
 
 
 def mid_run():
@@ -195,7 +195,7 @@ def test_the_history_survives_conversion(tmp_path):
     assert (after.buffers.stream.tolist(), after.buffers.pool.tolist()) == ([77], [1])
     assert after.history.pool_ids == [(0, 0), (0, 3)]
     assert after.history.events.of(Action.oom).device_free.tolist() == [99]
-    assert after.history.frames[0].file == "/work/train.py"
+    assert after.history.frames[0].file == "/project/train.py"
     assert after.history.settings == "max_split_size_mb:64"
     for table in ("allocations", "initial_segments", "events"):
         assert np.array_equal(getattr(before.history, table), getattr(after.history, table))
