@@ -57,6 +57,7 @@ schemas: build $(DEVELOPMENT)
 	$(PYTHON) -m tests.support.schemas
 
 # The suite against a build with ASan and UBSan, made in a copy so that this build is left alone.
+# NVRTC is left out: under ASan it cannot load its built-in functions.
 SANITIZERS = -fsanitize=address,undefined -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS -g1
 sanitize: $(DEVELOPMENT)
 	rm -rf build/sanitize && mkdir -p build/sanitize
@@ -65,7 +66,7 @@ sanitize: $(DEVELOPMENT)
 	cd build/sanitize && PLANNER_CORPUS=$(abspath $(PLANNER_CORPUS)) \
 	  ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:protect_shadow_gap=0 \
 	  LD_PRELOAD="$$(c++ -print-file-name=libasan.so) $$(c++ -print-file-name=libstdc++.so)" \
-	  $(INTERPRETER) -m pytest -q -n auto -m "not slow and not gpu" --benchmark-disable
+	  $(INTERPRETER) -m pytest -q -n auto -m "not slow and not gpu" -k "not nvrtc" --benchmark-disable
 
 clean:
 	rm -rf build dist *.egg-info planner/_native/*.so planner/_native/_built_from.py
