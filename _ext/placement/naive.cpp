@@ -5,11 +5,12 @@
 namespace planner {
 
 std::vector<i64> place_naive(const Problem& problem) {
-  std::vector<i64> offsets = large_vector(problem.blocks());
+  const Column size = problem.size;  // a copy, or each store would make the loop reload it
+  std::vector<i64> offsets = large_vector(size.size());
   i64 top = 0;
-  for (i64 block = 0; block < problem.blocks(); ++block) {
+  for (i64 block = 0; block < size.size(); ++block) {
     offsets[block] = top;
-    top += problem.size[block];
+    top += size[block];
   }
   return offsets;
 }
