@@ -7,18 +7,13 @@ import msgspec
 
 from planner.core.errors import InputError
 from planner.core.history import History, HistoryRecord
-from planner.core.records import (
-    BufferRecord,
-    OpRecord,
-    Record,
-    buffer_records,
-    op_records,
-    tabulate,
-)
+from planner.core.records import BufferRecord, OpRecord, buffer_records, op_records, tabulate
+from planner.core.tables import Buffers, Ops
 from planner.core.trace import Trace
 from planner.formats import typed_json
 from planner.formats.files import InputFile
 from planner.formats.reader import Reader
+from planner.formats.span_rows import read_spans
 
 FORMAT, VERSION = "planner-trace", 1
 
@@ -37,28 +32,30 @@ class TraceDocument(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     history: HistoryRecord | None = None
 
 
-class _Span(Record):
-    id: str
-    size: int
-    start: int
-    end: int
-
-
 class _SpansDocument(TraceDocument, kw_only=True):
-    """The largest traces are bare lifetimes, and narrow records halve the work of reading them."""
-
-    buffers: list[_Span]  # type: ignore[assignment]
+    buffers: msgspec.Raw  # type: ignore[assignment]
+    ops: tuple[()] = ()  # type: ignore[assignment]
+    history: None = None
 
 
 def _recognises(file: InputFile) -> bool:
     return bool(re.search(r'"format"\s*:\s*"planner-', file.head_text, re.IGNORECASE))
 
 
+def _decode(data: bytes) -> tuple[TraceDocument, Buffers, Ops]:
+    bare = typed_json.decode_exact(data, _SpansDocument, FORMAT, VERSION)
+    if bare is not None and (buffers := read_spans(bare.buffers)) is not None:
+        bare.buffers = msgspec.Raw()  # it kept the file's bytes alive
+        return bare, buffers, Ops.of([])
+    document = typed_json.decode(data, TraceDocument, FORMAT, VERSION)
+    del data, bare  # the tables need the room
+    return document, *tabulate(document.buffers, document.ops)
+
+
 def _read(file: InputFile, device: str | None) -> Trace:
-    document = typed_json.decode(file.utf8(), TraceDocument, FORMAT, VERSION, _SpansDocument)
+    document, buffers, ops = _decode(file.utf8())
     if not 0 <= (document.recorded_reserved_bytes or 0) < 2**63:
         raise InputError("recorded_reserved_bytes: it is negative or overflows 64 bits")
-    buffers, ops = tabulate(document.buffers, document.ops)
     history = document.history
     return Trace(
         buffers,

@@ -41,17 +41,20 @@ def syntax_error(data: bytes, error: msgspec.DecodeError, first_line: int = 1) -
     return InputError(f"line {line}, column {place}: invalid JSON at {quote(text)}: {found[1]}")
 
 
-def decode(
-    data: bytes, kind: type[T], format_name: str, newest_version: int, *narrower: type[T]
-) -> T:
-    """One of our own files. Any `narrower` forms of `kind`, being cheaper, are tried first."""
-    for exact in (*narrower, kind):
-        try:
-            document = msgspec.json.decode(data, type=exact)
-        except msgspec.DecodeError:
-            continue
-        header: Any = document
-        _check_header(header.format, header.version, format_name, newest_version)
+def decode_exact(data: bytes, kind: type[T], format_name: str, newest_version: int) -> T | None:
+    """One of our own files, or None unless it is exactly a `kind`."""
+    try:
+        document = msgspec.json.decode(data, type=kind)
+    except msgspec.DecodeError:
+        return None
+    header: Any = document
+    _check_header(header.format, header.version, format_name, newest_version)
+    return document
+
+
+def decode(data: bytes, kind: type[T], format_name: str, newest_version: int) -> T:
+    """One of our own files, however it was saved."""
+    if (document := decode_exact(data, kind, format_name, newest_version)) is not None:
         return document
 
     loose = parse(data)

@@ -2,6 +2,7 @@
 
 import pytest
 
+import planner
 from planner.strategies.registry import choose
 from planner.strategies.solving import make_request
 from tests.support import corpus, packing, problems
@@ -72,3 +73,11 @@ def test_memory(gates, make):
     (_, memory), _ = gates.ours(lambda: measured_python(*arguments), rounds=1)
     what = f"pack, {make.__name__}, MB for a whole process with a million buffers"
     gates.at_most(what, memory / 1e6, 300)
+
+
+def test_memory_from_a_file(gates, tmp_path):
+    path = tmp_path / "trace.json"
+    planner.save(problems.deep_step(gates.size(1_000_000, 2000)), path)
+    code = "import planner, sys; planner.solve(planner.load(sys.argv[1]), 'pack')"
+    (_, memory), _ = gates.ours(lambda: measured_python("-c", code, path), rounds=1)
+    gates.at_most("pack, MB to load, plan and verify a million buffers of JSON", memory / 1e6, 300)
