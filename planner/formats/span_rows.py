@@ -45,6 +45,6 @@ def _batches(rows: memoryview) -> Iterator[bytes]:
     """Shorter arrays. A cut that falls inside a string leaves one that does not parse."""
     opening, first = b"", 0
     while cut := _BETWEEN_ROWS.search(rows, first + _BATCH_BYTES):
-        yield b"%b%b]" % (opening, rows[first : cut.start(1)])
+        yield opening + rows[first : cut.start(1)] + b"]"
         opening, first = b"[", cut.end(1)
     yield opening + rows[first:]
