@@ -43,11 +43,16 @@ def test_a_tenth_of_the_effort_fits_the_arena(name):
     assert mean(arena_surcharges(name, "remat:effort=0.1")) < 0.05
 
 
+@cache
+def least_cost(name, size):
+    return recompute_bound(make_request(corpus.load(name), size, budget_on="live"))
+
+
 def table_row(name):
     trace, cells = corpus.load(name), []
     for budget in budgets_of(name):
         result = planned(name, budget["budget_bytes"])
-        bound = recompute_bound(make_request(trace, budget["budget_bytes"], budget_on="live"))
+        bound = least_cost(name, budget["budget_bytes"])
         ours = result.recompute_cost if result.status == "ok" else None
         costs = bound, ours, budget["best_online_cost"]
         low, ours, online = ("-" if c is None else f"{100 * c / trace.cost:.1f}" for c in costs)
@@ -58,7 +63,7 @@ def table_row(name):
 @pytest.mark.slow
 def test_default_effort_on_every_budget():
     corpus.path("expected.json")
-    savings, solved = [], 0
+    savings, ceilings, solved = [], [], 0
     for name in LOGS:
         for budget in budgets_of(name):
             result = planned(name, budget["budget_bytes"])
@@ -66,9 +71,12 @@ def test_default_effort_on_every_budget():
             if budget["best_online_cost"] is not None:
                 assert result.status == "ok"
                 savings.append(1 - result.recompute_cost / budget["best_online_cost"])
+                bound = least_cost(name, budget["budget_bytes"])
+                ceilings.append(1 - bound / budget["best_online_cost"])
         print(table_row(name))
     surcharge = mean(each for name in LOGS for each in arena_surcharges(name, "remat"))
     print(f"saving: mean {mean(savings):.2%}, least {min(savings):.2%}; {solved} budgets solved")
+    print(f"the bound allows a mean saving of {mean(ceilings):.2%}")
     print(f"the arena adds {100 * surcharge:.2f} points")
     assert min(savings) > 0
     assert mean(savings) >= 0.379
