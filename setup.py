@@ -13,7 +13,7 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
 NATIVE = Path("_ext")
-INCLUDE_DIRS = [NATIVE, Path("planner/execution/kernels")]
+INCLUDE_DIRS = [NATIVE, Path("planner/execution/replay/kernels")]
 OBJECTS = Path("build/objects")
 # Fused multiply-adds would make floating-point scores, and so plans, differ between machines.
 FLAGS = ["-std=c++20", "-O2", "-g0", "-fvisibility=hidden", "-ffp-contract=off", "-Wall", "-Wextra"]

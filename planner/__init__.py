@@ -20,14 +20,14 @@ from planner.diagnosis.explaining import explain
 from planner.diagnosis.tuning import tune
 from planner.execution.cupy_allocator import PlanDepartureWarning, PlannedAllocator
 from planner.execution.lean_step import optimize
-from planner.execution.replaying import replay
+from planner.execution.replay.replaying import replay
+from planner.execution.tensor_pool.pool import TensorPool
 from planner.formats.loading import load
 from planner.formats.plan_file import load_plan
 from planner.formats.saving import save
 from planner.passes import BatchModel, apply_passes
 from planner.recording.cupy_tape import CupyTape
-from planner.recording.tape import Tape
-from planner.recording.tensor_pool import TensorPool
+from planner.recording.pytorch.tape import Tape
 from planner.report.batch_search import largest_batch
 from planner.report.evaluation import evaluate
 from planner.report.results import Report

@@ -11,6 +11,7 @@ from tests.support.corpus import ROOT
 # Each layer may import only those before it.
 LAYERS = [
     "_native",
+    "pytorch_internals",
     "core",
     "formats",
     "passes",

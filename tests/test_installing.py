@@ -43,7 +43,7 @@ def test_the_main_job_runs(clone, tmp_path, source):
     assert "remat" in run(command, "strategies", cwd=tmp_path).stdout
 
     [package] = tmp_path.glob("env/lib/*/site-packages/planner")
-    shipped = ["py.typed", "schemas/plan.schema.json", "execution/kernels/replay.cu"]
+    shipped = ["py.typed", "schemas/plan.schema.json", "execution/replay/kernels/replay.cu"]
     assert [name for name in shipped if not (package / name).exists()] == []
     missing = run(python, "-c", "import planner; planner.Tape()", cwd=tmp_path, check=False)
     assert "pip install '.[torch]'" in missing.stderr

@@ -8,10 +8,10 @@ from typer import Argument, Option
 from planner.cli import console, options
 from planner.cli.command import Command
 from planner.cli.paths import expand, file_stems
+from planner.core.budget import Budget
 from planner.core.errors import InputError, quote, suggest
 from planner.core.trace import Trace
-from planner.core.units import parse_bytes
-from planner.execution.replaying import pick_backend
+from planner.execution.replay.replaying import pick_backend
 from planner.formats.files import naming_file
 from planner.formats.loading import load
 from planner.formats.saving import save
@@ -82,8 +82,7 @@ def compare(
     for name in passes or []:
         if name not in PASSES:
             raise InputError(f"unknown pass {quote(name)}; {suggest(name, PASSES)}")
-    if budget is not None:
-        parse_bytes(budget, whole=0)
+    limit = None if budget is None else Budget.parse(budget)
     if replay == ReplayOn.gpu:
         pick_backend("gpu")
     gate = None if baseline is None else Baseline(baseline, parse_tolerance(tolerance))
@@ -93,7 +92,7 @@ def compare(
         report = evaluate(
             traces,
             strategies,
-            budget,
+            limit,
             budget_on=budget_on.value,
             alignment=align,
             capacity=capacity,

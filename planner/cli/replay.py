@@ -9,7 +9,7 @@ from planner.cli.command import Command
 from planner.core.errors import InvalidPlanError
 from planner.core.units import format_bytes
 from planner.core.verify import verify
-from planner.execution.replaying import replay
+from planner.execution.replay.replaying import replay
 from planner.formats.files import naming_file
 from planner.formats.plan_file import load_plan
 

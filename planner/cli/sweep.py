@@ -6,7 +6,7 @@ from typer import Option
 
 from planner.cli import console, options
 from planner.cli.command import Command
-from planner.core.units import parse_bytes
+from planner.core.budget import Budget
 from planner.report import sweeping
 from planner.strategies.registry import choose
 
@@ -41,14 +41,13 @@ def sweep(
     # A slip in an option should show before a large file has been read.
     for text in strategies or []:
         choose(text)
-    for budget in budgets or []:
-        parse_bytes(budget, whole=0)
+    limits = [Budget.parse(budget) for budget in budgets or []]
 
     with console.stdout_kept_clean():
         curves = sweeping.sweep(
             options.load_with_notes(file, device),
             strategies,
-            budgets,
+            limits,
             steps=steps,
             budget_on=budget_on.value,
             alignment=align,

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from planner.core.columns import NONE, UNSET, Column, Lists
-from planner.core.errors import InputError, RowError, quote
-from planner.core.tables import KINDS, OP_LISTS, Buffers, Ops
+from planner.core.errors import InputError, RowError, quote, suggest
+from planner.core.tables import KINDS, OP_LISTS, PHASES, Buffers, Ops
 from planner.core.units import MAX_BYTES, format_bytes
 
 MAX_ALIGNMENT = 2**30
@@ -66,10 +66,24 @@ def check_columns(buffers: Buffers, ops: Ops) -> None:
 
     _refuse(ops, ops.cost < 0, lambda row: f"cost {ops.cost[row]} is negative")
     _refuse(ops, _passes_limit(ops.cost), "the sum of costs overflows here: it is above 2^60 ns")
+    _check_details(b, ops)
     for name in OP_LISTS:
         lists: Lists = getattr(ops, name)
         unknown = (lists.values < 0) | (lists.values >= len(b))
         _refuse(ops, unknown, f"{name} names no buffer", lists.owners())
+
+
+def _check_details(b: Buffers, ops: Ops) -> None:
+    for row, shape in b.shape.items():
+        if min(shape, default=0) < 0:
+            raise RowError("buffers", row, b.ids[row], f"shape {list(shape)} has a negative length")
+    for row, strides in b.strides.items():
+        if len(strides) != len(b.shape.get(row, ())):
+            raise RowError("buffers", row, b.ids[row], "strides and shape differ in length")
+    for row, phase in ops.phase.items():
+        if phase not in PHASES:
+            cause = f"unknown phase {quote(phase)}; {suggest(phase, PHASES)}"
+            raise RowError("ops", row, ops.names[row], cause)
 
 
 def check_relations(buffers: Buffers, ops: Ops, storage: Column, producer: Column) -> None:

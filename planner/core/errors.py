@@ -32,7 +32,11 @@ class NotApplicableError(PlannerError):
 
 
 class BudgetError(PlannerError):
-    """No plan was found that fits the budget."""
+    """No plan was found that fits the budget. `least_bytes`, where known, is one that does."""
+
+    def __init__(self, message: str = "", least_bytes: int | None = None) -> None:
+        super().__init__(message)
+        self.least_bytes = least_bytes
 
 
 class InvalidPlanError(PlannerError):

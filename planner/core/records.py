@@ -9,7 +9,16 @@ import numpy as np
 
 from planner.core.columns import Column, Lists, column
 from planner.core.errors import RowError, quote, suggest
-from planner.core.tables import BUFFER_DEFAULTS, KINDS, OP_DEFAULTS, OP_LISTS, Buffers, Ops
+from planner.core.tables import (
+    BUFFER_DEFAULTS,
+    BUFFER_DETAILS,
+    KINDS,
+    OP_DEFAULTS,
+    OP_DETAILS,
+    OP_LISTS,
+    Buffers,
+    Ops,
+)
 
 
 class Record(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True, gc=False):
@@ -33,6 +42,9 @@ class BufferRecord(Record):
     requires_grad: bool = False
     stream: int = 0
     pool: int = 0
+    shape: tuple[int, ...] | None = None
+    strides: tuple[int, ...] | None = None
+    dtype: str | None = None
     meta: Any = None
 
 
@@ -46,6 +58,12 @@ class OpRecord(Record):
     repeat_skips_updates: bool = False
     elementwise: bool = False
     saves: list[str] = []
+    random: bool = False
+    module: str | None = None
+    line: str | None = None
+    phase: str | None = None
+    overload: str | None = None
+    arguments: dict[str, Any] | None = None
     meta: Any = None
 
 
@@ -82,9 +100,11 @@ class _Tabulator:
     def fault(self, row: int, cause: str) -> RowError:
         return RowError(self.table, row, self.names[row], cause)
 
-    def meta(self) -> dict[int, Any]:
-        values = self.given.get("meta", [])
-        return {row: value for row, value in enumerate(values) if value is not None}
+    def details(self, names: Sequence[str]) -> dict[str, Any]:
+        return {
+            name: {row: v for row, v in enumerate(self.given.get(name, [])) if v is not None}
+            for name in names
+        }
 
     def integers(self, name: str, values: list[Any], absent: int) -> Column:
         try:
@@ -142,7 +162,7 @@ def tabulate(buffers: Sequence[BufferRecord], ops: Sequence[OpRecord] = ()) -> t
             columns[name] = table.coded(name, values, _kind_codes(values))
         else:
             columns[name] = table.integers(name, values, BUFFER_DEFAULTS[name])
-    return Buffers.of(ids, table.meta(), **columns), _tabulate_ops(ops, row_of)
+    return Buffers.of(ids, **table.details(BUFFER_DETAILS), **columns), _tabulate_ops(ops, row_of)
 
 
 def _kind_codes(words: list[str]) -> dict[str, int]:
@@ -156,7 +176,9 @@ def _tabulate_ops(ops: Sequence[OpRecord], row_of: dict[str | None, int]) -> Ops
     for name, default in OP_DEFAULTS.items():
         if name in table.given:
             columns[name] = table.integers(name, table.given[name], default)
-    return Ops.of(table.names, table.meta(), **columns)
+    details = table.details(OP_DETAILS)
+    details["phase"] = {row: word.strip().lower() for row, word in details["phase"].items()}
+    return Ops.of(table.names, **details, **columns)
 
 
 def _set_fields(
@@ -172,8 +194,9 @@ def _set_fields(
             values = map(bool, values)
         for row, value in zip(rows.tolist(), values, strict=True):
             setattr(records[row], name, value)
-    for row, meta in table.meta.items():
-        records[row].meta = meta
+    for name in BUFFER_DETAILS if isinstance(table, Buffers) else OP_DETAILS:
+        for row, value in getattr(table, name).items():
+            setattr(records[row], name, value)
     return records
 
 

@@ -4,8 +4,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from numpy.typing import ArrayLike
-
 from planner.core.columns import NONE, UNSET, Column, Lists, column, constant
 
 KINDS = (
@@ -37,14 +35,26 @@ BUFFER_DEFAULTS = {
     "stream": 0,
     "pool": 0,
 }
-OP_DEFAULTS = {"cost": 0, "recomputable": 1, "repeat_skips_updates": 0, "elementwise": 0}
+OP_DEFAULTS = {
+    "cost": 0,
+    "recomputable": 1,
+    "repeat_skips_updates": 0,
+    "elementwise": 0,
+    "random": 0,
+}
 OP_LISTS = ("inputs", "outputs", "updates", "saves")
 
-RowMeta = Mapping[int, Any]
+PHASES = ("forward", "backward", "optimizer")
+# Fields that are not numbers, and that planning ignores. Each maps the rows that have it to it.
+BUFFER_DETAILS = ("shape", "strides", "dtype", "meta")
+OP_DETAILS = ("module", "line", "phase", "overload", "arguments", "meta")
 
 
-def _filled(defaults: dict[str, int], given: dict[str, Any], rows: int) -> dict[str, Any]:
-    filled = {name: constant(value, rows) for name, value in defaults.items()}
+def _filled(
+    defaults: dict[str, int], details: Sequence[str], given: dict[str, Any], rows: int
+) -> dict[str, Any]:
+    filled: dict[str, Any] = {name: given.pop(name, None) or {} for name in details}
+    filled |= {name: constant(value, rows) for name, value in defaults.items()}
     for name, values in given.items():
         filled[name] = column(values)
         if filled[name].shape != (rows,):
@@ -72,11 +82,15 @@ class Buffers:
     requires_grad: Column
     stream: Column
     pool: Column
-    meta: RowMeta
+    shape: Mapping[int, tuple[int, ...]]
+    strides: Mapping[int, tuple[int, ...]]  # in elements; left out where they are contiguous
+    dtype: Mapping[int, str]
+    meta: Mapping[int, Any]
 
     @classmethod
-    def of(cls, ids: Sequence[str], meta: RowMeta | None = None, **columns: ArrayLike) -> "Buffers":
-        return cls(ids=tuple(ids), meta=meta or {}, **_filled(BUFFER_DEFAULTS, columns, len(ids)))
+    def of(cls, ids: Sequence[str], meta: Any = None, **columns: Any) -> "Buffers":
+        columns["meta"] = meta
+        return cls(ids=tuple(ids), **_filled(BUFFER_DEFAULTS, BUFFER_DETAILS, columns, len(ids)))
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -95,21 +109,25 @@ class Ops:
     recomputable: Column
     repeat_skips_updates: Column
     elementwise: Column
-    meta: RowMeta
+    random: Column
+    module: Mapping[int, str]
+    line: Mapping[int, str]
+    phase: Mapping[int, str]
+    overload: Mapping[int, str]
+    arguments: Mapping[int, dict[str, Any]]
+    meta: Mapping[int, Any]
 
     @classmethod
-    def of(
-        cls, names: Sequence[str], meta: RowMeta | None = None, **columns: ArrayLike | Lists
-    ) -> "Ops":
+    def of(cls, names: Sequence[str], meta: Any = None, **columns: Any) -> "Ops":
+        columns["meta"] = meta
         empty = Lists.from_lengths(constant(0, len(names)), [])
         lists: dict[str, Any] = {name: columns.pop(name, empty) for name in OP_LISTS}
         if any(len(rows) != len(names) for rows in lists.values()):
             raise ValueError("every operator needs its own list")
         return cls(
             names=tuple(names),
-            meta=meta or {},
             **lists,
-            **_filled(OP_DEFAULTS, columns, len(names)),
+            **_filled(OP_DEFAULTS, OP_DETAILS, columns, len(names)),
         )
 
     def __len__(self) -> int:

@@ -90,7 +90,9 @@ class Trace:
         """Identifies everything that planning depends on. Saved plans rely on this scheme."""
         b, ops = self.buffers, self.ops
         columns = [b.size, b.start, b.end, b.view_of, b.overwrites, b.offset, b.alignment]
-        columns += [b.external, b.keep, ops.cost, ops.recomputable, ops.repeat_skips_updates]
+        # The first release read a random operator as one that runs once, and its plans still hold.
+        repeats_freely = ops.recomputable * (1 - ops.random)
+        columns += [b.external, b.keep, ops.cost, repeats_freely, ops.repeat_skips_updates]
         for lists in (ops.inputs, ops.outputs, ops.updates):
             columns += [lists.offsets, lists.values]
         digest = hashlib.sha256(msgspec.json.encode([b.ids, len(ops)]))

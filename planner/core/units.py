@@ -14,20 +14,28 @@ for _power, _prefix in enumerate("kmgtp", start=1):
 _QUANTITY = re.compile(r"(\d{1,30}\.?\d{0,30}|\.\d{1,30})(e\+?\d{1,2})?\s*([a-z%]*)")
 
 
-def parse_bytes(text: float | str, whole: int | None = None) -> int:
-    """Read `4096`, `6GiB` or `1.5 GB`; given the `whole`, also a share of it such as `50%`."""
-    if (
-        isinstance(text, float) and 1024 <= text <= MAX_BYTES
-    ):  # a smaller one may be meant as a share
-        return int(text)
+def parse_bytes(text: float | str) -> int:
+    """Read `4096`, `6GiB` or `1.5 GB`."""
+    return int(parse_quantity(text, shares=False)[0])
+
+
+def parse_quantity(text: float | str, shares: bool) -> tuple[Fraction, bool]:
+    """Bytes or, where `shares` allows it, a share such as `50%`; and whether it is a share."""
+    if isinstance(text, float) and 1024 <= text <= MAX_BYTES:  # a smaller one may mean a share
+        return Fraction(text), False
     match = _QUANTITY.fullmatch(str(text).strip().lower().replace("_", ""))
-    units = _UNITS if whole is None else {**_UNITS, "%": Fraction(whole, 100)}
-    examples = "4096, 512MiB or 6GiB" + ("" if whole is None else ", or a share such as 50%")
-    if not match or match[3] not in units:
+    if match and shares and match[3] == "%":
+        return Fraction(match[1] + (match[2] or "")) / 100, True
+    examples = "4096, 512MiB or 6GiB" + (", or a share such as 50%" if shares else "")
+    if not match or match[3] not in _UNITS:
         raise InputError(f"{quote(text)} is not a size: write it like {examples}")
-    count = Fraction(match[1] + (match[2] or "")) * units[match[3]]
+    count = Fraction(match[1] + (match[2] or "")) * _UNITS[match[3]]
     if match[3] in ("", "b") and count.denominator != 1:
         raise InputError(f"{quote(text)} is not a whole number of bytes: write it like {examples}")
+    return Fraction(within_limit(count, text)), False
+
+
+def within_limit(count: Fraction, text: object) -> int:
     if count > MAX_BYTES:
         raise InputError(f"{quote(text)} is above the limit of {format_bytes(MAX_BYTES)}")
     return int(count)

@@ -16,7 +16,7 @@ from planner.diagnosis.timeline import Timeline
 from planner.diagnosis.tuning import caveats, requirements
 from planner.formats.files import StrPath
 from planner.formats.loading import load
-from planner.formats.snapshot import NoLifetimesError
+from planner.formats.pytorch.snapshot import NoLifetimesError
 
 _FRAGMENTED_FROM = 0.1  # the share of the peak reserved that is never live
 _FINAL_ONLY = "Without a usable history, neither the peak nor what would lower it can be known."

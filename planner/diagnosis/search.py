@@ -8,7 +8,7 @@ from typing import Any
 from planner.allocators.settings import UNLIMITED, Settings
 from planner.allocators.torch_model import TorchModel, limits_for
 from planner.allocators.workload import Detail, Limits, Outcome, Ties
-from planner.report.parallel import run_all
+from planner.core.parallel import run_all
 
 # Shares of the peak that must be saved: by any setting, and by one that older releases refuse.
 _WORTHWHILE, _RECENT_SETTING = 0.002, 0.02

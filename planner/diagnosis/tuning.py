@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from planner.allocators.settings import Settings, unmodelled_items
 from planner.allocators.torch_model import TorchModel
 from planner.core.history import Action
+from planner.core.parallel import run_all
 from planner.core.trace import Trace
 from planner.core.units import format_bytes, parse_bytes
 from planner.diagnosis.results import Trial, Tuning
 from planner.diagnosis.search import Search, handicap
 from planner.formats.files import StrPath
 from planner.formats.loading import as_trace
-from planner.report.parallel import run_all
 
 _MAX_SETTINGS = 200
 _ALTERNATIVES = 4

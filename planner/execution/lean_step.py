@@ -4,10 +4,10 @@ import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
+from planner.core.budget import Budget
 from planner.core.errors import InputError, import_extra, quote, suggest
 from planner.core.plan import Plan
 from planner.core.trace import Trace
-from planner.core.units import parse_bytes
 from planner.execution.memory_use import MemoryUse
 from planner.strategies.registry import choose
 
@@ -75,10 +75,9 @@ def optimize(
         raise InputError(f"unknown mode {quote(mode)}; {suggest(str(mode), get_args(Mode))}")
     strategy = strategy or ("pack" if budget is None else "remat")
     choose(strategy)  # these fail before the step has run
-    if budget is not None:
-        parse_bytes(budget, whole=1)
+    limit = None if budget is None else Budget.parse(budget)
     if isinstance(step, LeanStep):
         step = step.__wrapped__
-    repertoire = Repertoire(step, strategy, budget, mode)
+    repertoire = Repertoire(step, strategy, limit, mode)
     repertoire.prepare(example_args, example_kwargs)
     return LeanStep(step, repertoire)

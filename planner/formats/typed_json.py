@@ -94,7 +94,7 @@ def _tidy(value: Any, kind: inspect.Type, place: str) -> Any:
         return _tidy(value, wanted[0], place) if len(wanted) == 1 else value
     if isinstance(kind, inspect.StructType) and isinstance(value, dict):
         return _tidy_object(value, kind.fields, place)
-    if isinstance(kind, inspect.ListType) and isinstance(value, list):
+    if isinstance(kind, inspect.ListType | inspect.VarTupleType) and isinstance(value, list):
         return [_tidy(item, kind.item_type, f"{place}[{i}]") for i, item in enumerate(value)]
     if isinstance(kind, inspect.StrType) and type(value) in (int, float):
         return str(value).removesuffix(".0")

@@ -15,7 +15,7 @@ from planner.core.errors import InputError, PlannerError
 from planner.core.trace import Trace
 from planner.recording import step_ends
 from planner.recording.cupy_tape import CupyTape
-from planner.recording.tape import Tape
+from planner.recording.pytorch.tape import Tape
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -142,7 +142,7 @@ def _record(path: Path, settings: Settings) -> Trace:
     with ExitStack() as stack:
         scope = stack.enter_context(_as_main(path, settings.arguments))
         if settings.fake:
-            from planner.recording.fake_run import on_fake_tensors
+            from planner.recording.pytorch.fake_run import on_fake_tensors
 
             stack.enter_context(on_fake_tensors(notes.setdefault))
         stack.enter_context(_step_counter(tree, path, settings, window, notes.setdefault))

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cache
 
+from planner.core.parallel import run_all
 from planner.core.units import parse_bytes
 from planner.passes.batch_size import BatchModel
-from planner.report.parallel import run_all
 from planner.strategies.registry import Choice, choose, strategies
 from planner.strategies.solving import Attempt, attempt, make_request
 from planner.strategies.strategy import BudgetOn, Planned, Simulated

@@ -8,14 +8,15 @@ from typing import Literal
 
 import numpy as np
 
+from planner.core.budget import Budget, BudgetLike
+from planner.core.parallel import run_all
 from planner.core.trace import Trace
-from planner.execution.replaying import Backend, Replay, pick_backend, try_replay
+from planner.execution.replay.replaying import Backend, Replay, pick_backend, try_replay
 from planner.formats.files import StrPath
 from planner.formats.loading import as_trace
-from planner.report.parallel import run_all
 from planner.report.results import Report, Result, TraceReport
-from planner.strategies.bound import recompute_bound
-from planner.strategies.floor import target_bytes
+from planner.strategies.recompute.bound import recompute_bound
+from planner.strategies.recompute.floor import target_bytes
 from planner.strategies.registry import Asked, Choice, choose_each
 from planner.strategies.solving import attempt, make_request
 from planner.strategies.strategy import BudgetOn, Planned, Request, Simulated
@@ -27,7 +28,7 @@ _RECOMPUTE = ("dtr", "dtr-online", "remat")
 def evaluate(
     traces: Iterable[Trace | StrPath] | Trace | StrPath,
     strategies: Asked | None = None,
-    budget: int | str | None = None,
+    budget: BudgetLike | None = None,
     *,
     budget_on: BudgetOn = "arena",
     alignment: int | None = None,
@@ -45,6 +46,7 @@ def evaluate(
     """
     backend = None if replay == "off" else pick_backend(replay)
     asked = choose_each(strategies or [])
+    budget = None if budget is None else Budget.parse(budget)
     requests = [
         make_request(
             as_trace(trace),

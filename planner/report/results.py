@@ -5,7 +5,7 @@ from typing import Any
 
 from planner.core.plan import Plan
 from planner.core.trace import Trace
-from planner.execution.replaying import Replay
+from planner.execution.replay.replaying import Replay
 from planner.strategies.solving import Status
 from planner.strategies.strategy import BudgetOn, Role
 

@@ -4,18 +4,18 @@ from collections.abc import Iterable
 from concurrent.futures import Executor
 from dataclasses import replace
 
+from planner.core.budget import Budget, BudgetLike
 from planner.core.errors import InputError, quote
+from planner.core.parallel import run_all
 from planner.core.trace import Trace
-from planner.core.units import parse_bytes
 from planner.formats.files import StrPath
 from planner.formats.loading import as_trace
 from planner.report.curves import Sweep
 from planner.report.evaluation import run_strategies, summarise, with_bound
-from planner.report.parallel import run_all
 from planner.report.results import Result
-from planner.strategies.floor import scheduler_for, size_unit
+from planner.strategies.recompute.floor import scheduler_for, size_unit
+from planner.strategies.recompute.remat import REMAT
 from planner.strategies.registry import Asked, choose_each
-from planner.strategies.remat import REMAT
 from planner.strategies.solving import make_request
 from planner.strategies.strategy import BudgetOn, Request
 
@@ -26,7 +26,7 @@ MAX_STEPS = 1000
 def sweep(
     trace: Trace | StrPath,
     strategies: Asked | None = None,
-    budgets: Iterable[int | str] | int | str | None = None,
+    budgets: Iterable[BudgetLike] | BudgetLike | None = None,
     *,
     steps: int = 10,
     budget_on: BudgetOn = "arena",
@@ -51,8 +51,10 @@ def sweep(
         )
 
     common = make_request(trace, budget_on=budget_on, alignment=alignment, time_limit=time_limit)
-    asked = [budgets] if isinstance(budgets, int | str) else list(budgets or ())
-    sizes = {parse_bytes(size, whole=trace.live_bytes) for size in asked or _spread(common, steps)}
+    asked = [budgets] if isinstance(budgets, BudgetLike) else list(budgets or ())
+    sizes = {
+        Budget.parse(size).bytes_of(trace.live_bytes) for size in asked or _spread(common, steps)
+    }
     requests = [replace(common, budget=size) for size in sorted(sizes, reverse=True)]
     results = run_strategies(requests, [choices] * len(requests), jobs, executor)
     for column, choice in enumerate(choices):

@@ -28,9 +28,9 @@ from planner.core.lifetimes import Lifetimes
 from planner.core.plan import Plan
 from planner.core.trace import Trace
 from planner.core.units import MAX_BYTES
-from planner.strategies.floor import target_bytes
 from planner.strategies.options import Options
-from planner.strategies.pack import pack_schedule
+from planner.strategies.placement.pack import pack_schedule
+from planner.strategies.recompute.floor import target_bytes
 from planner.strategies.strategy import Planned, Request, Strategy
 
 Returns = Literal["offsets", "schedule"]

@@ -4,6 +4,7 @@ import time
 from dataclasses import dataclass, replace
 from typing import Literal, get_args
 
+from planner.core.budget import Budget, BudgetLike
 from planner.core.checks import check_alignment
 from planner.core.errors import (
     BudgetError,
@@ -20,7 +21,7 @@ from planner.core.verify import Figures, verify
 from planner.formats.files import StrPath
 from planner.formats.loading import as_trace
 from planner.strategies.custom import Function
-from planner.strategies.floor import explain_miss
+from planner.strategies.recompute.floor import explain_miss
 from planner.strategies.registry import Choice, choose
 from planner.strategies.strategy import BudgetOn, Planned, Request, Simulated
 
@@ -40,7 +41,7 @@ class Attempt:
 
 def make_request(
     trace: Trace,
-    budget: int | str | None = None,
+    budget: BudgetLike | None = None,
     *,
     budget_on: BudgetOn = "arena",
     alignment: int | None = None,
@@ -58,7 +59,7 @@ def make_request(
     return Request(
         trace,
         int(alignment),
-        None if budget is None else parse_bytes(budget, whole=trace.live_bytes),
+        None if budget is None else Budget.parse(budget).bytes_of(trace.live_bytes),
         budget_on,
         time_limit,
         None if capacity is None else parse_bytes(capacity),
@@ -112,7 +113,7 @@ def _excess(needed: int, budget: int) -> str | None:
 def solve(
     trace: Trace | StrPath,
     strategy: str | Function | None = None,
-    budget: int | str | None = None,
+    budget: BudgetLike | None = None,
     *,
     budget_on: BudgetOn = "arena",
     alignment: int | None = None,

@@ -4,7 +4,7 @@ import pytest
 
 from planner._native import classic
 from planner.core.lifetimes import Lifetimes
-from planner.strategies.dtr import DtrOptions, evict
+from planner.strategies.recompute.dtr import DtrOptions, evict
 from planner.strategies.solving import make_request
 from tests.support import plain_rules
 from tests.support.problems import deep_step

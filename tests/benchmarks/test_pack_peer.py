@@ -3,7 +3,7 @@
 import pytest
 
 from planner.core.lifetimes import Lifetimes
-from planner.strategies.pack import pack_schedule
+from planner.strategies.placement.pack import pack_schedule
 from planner.strategies.solving import make_request
 from tests.support import corpus, packing, problems
 

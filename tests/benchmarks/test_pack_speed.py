@@ -59,7 +59,7 @@ def test_more_effort(gates):
 
 PACKING = """
 import sys
-from planner.strategies.pack import pack_schedule
+from planner.strategies.placement.pack import pack_schedule
 from planner.strategies.solving import make_request
 from tests.support import problems
 

@@ -1,6 +1,7 @@
 import pytest
 
 from planner import InputError
+from planner.core.budget import Budget
 from planner.core.units import format_bytes, parse_bytes
 
 
@@ -20,7 +21,7 @@ from planner.core.units import format_bytes, parse_bytes
     ],
 )
 def test_sizes_as_people_type_them(text, count):
-    assert parse_bytes(text, whole=1000) == count
+    assert Budget.parse(text).bytes_of(1000) == count
 
 
 @pytest.mark.parametrize("text", ["", "-1", "0.5", 0.5, "4,096", "6GIGS", "nan", "9999PiB", "50%"])

@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from planner._native import replayer
-from planner.execution import gpu_replay
-from planner.execution.gpu_replay import Program
+from planner.execution.replay import gpu_replay
+from planner.execution.replay.gpu_replay import Program
 from tests.support import generated, plans
 from tests.support.plans import edited, lay_out
 from tests.support.traces import GiB, spans

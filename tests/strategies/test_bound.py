@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from planner.strategies.bound import recompute_bound
-from planner.strategies.floor import memory_floor, scheduler_for
+from planner.strategies.recompute.bound import recompute_bound
+from planner.strategies.recompute.floor import memory_floor, scheduler_for
 from planner.strategies.solving import make_request
 from tests.support import corpus, generated, plain_recompute
 from tests.support.recomputing import budgets_of, result_of, small_graph

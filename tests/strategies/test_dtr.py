@@ -3,8 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import planner
-from planner.strategies.dtr import DtrOptions, evict
-from planner.strategies.floor import memory_floor
+from planner.strategies.recompute.dtr import DtrOptions, evict
+from planner.strategies.recompute.floor import memory_floor
 from planner.strategies.solving import make_request
 from tests.support import corpus, plain_rules
 from tests.support.training import residual_training

@@ -3,7 +3,7 @@
 import pytest
 
 import planner
-from planner.strategies.floor import memory_floor, scheduler_for
+from planner.strategies.recompute.floor import memory_floor, scheduler_for
 from planner.strategies.solving import make_request
 from tests.support.recomputing import RECOMPUTERS, result_of
 from tests.support.traces import MiB, op, trace_of

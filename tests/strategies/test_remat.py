@@ -5,7 +5,7 @@ import pytest
 
 import planner
 from planner.core.columns import constant
-from planner.strategies.floor import memory_floor
+from planner.strategies.recompute.floor import memory_floor
 from planner.strategies.solving import make_request
 from tests.support import corpus, plain_recompute
 from tests.support.recomputing import RECORDED, chain_training, result_of, small_graph

@@ -5,7 +5,7 @@ from statistics import mean
 
 import pytest
 
-from planner.strategies.bound import recompute_bound
+from planner.strategies.recompute.bound import recompute_bound
 from planner.strategies.solving import make_request
 from tests.support import corpus
 from tests.support.recomputing import budgets_of, result_of

@@ -4,7 +4,7 @@ import json
 
 import msgspec
 
-from planner.core.tables import KINDS
+from planner.core.tables import KINDS, PHASES
 from planner.core.units import MAX_BYTES
 from planner.formats import plan_file, trace_file
 from tests.support.corpus import ROOT
@@ -27,6 +27,7 @@ def derive():
     buffer["anyOf"] = [{"required": ["size"]}, {"required": ["view_of"]}]
     buffer["properties"]["kind"]["enum"] = list(KINDS)
     buffer["properties"]["size"] |= {"minimum": 0, "maximum": MAX_BYTES}
+    trace["$defs"]["OpRecord"]["properties"]["phase"]["enum"] = [*PHASES, None]
     return {"trace": trace, "plan": _schema(plan_file.PlanDocument, plan_file)}
 
 

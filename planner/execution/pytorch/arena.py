@@ -5,7 +5,7 @@ import torch
 from planner.execution.pytorch.layout import Layout, Step
 from planner.execution.pytorch.operands import allocate, window
 from planner.execution.pytorch.stand_ins import Void
-from planner.recording.call_log import Operand, Storage
+from planner.recording.pytorch.call_log import Operand, Storage
 
 
 class Arena:

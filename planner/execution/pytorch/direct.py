@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from planner.recording.operators import Arguments, Keywords, Operator
+from planner.recording.pytorch.operators import Arguments, Keywords, Operator
 
 DirectForm = Callable[[Arguments, Keywords, list[torch.Tensor]], Any]
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_flatten
 
-from planner.recording.operators import Arguments, Keywords
+from planner.recording.pytorch.operators import Arguments, Keywords
 
 
 def fingerprint(item: Any) -> Any:

@@ -11,14 +11,15 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from planner.core.budget import Budget
 from planner.core.columns import NONE, Column
 from planner.core.errors import BudgetError
 from planner.core.plan import Plan
 from planner.core.trace import Trace
-from planner.core.units import format_bytes, parse_bytes
+from planner.core.units import format_bytes
 from planner.execution.memory_use import GAPS, MemoryUse
 from planner.execution.pytorch.dataflow import Dataflow
-from planner.recording.call_log import Storage
+from planner.recording.pytorch.call_log import Storage
 from planner.strategies.solving import solve
 
 _HEIGHTS_TRIED = 256
@@ -205,7 +206,7 @@ class Layout:
 
 
 def lay_out(
-    flow: Dataflow, strategy: str, budget: int | str | None, at_least: int
+    flow: Dataflow, strategy: str, budget: Budget | None, at_least: int
 ) -> tuple[Layout, MemoryUse]:
     before = plain_use(flow)
     arena_trace = flow.arena_trace()
@@ -214,7 +215,7 @@ def lay_out(
         layout.cut_to(before.total())
         return layout, layout.use(before)
 
-    limit = max(parse_bytes(budget, whole=before.total()), at_least)
+    limit = max(budget.bytes_of(before.total()), at_least)
     room = limit - _most_outside(flow)
     if room > 0:
         try:

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from planner.recording.call_log import Operand
-from planner.recording.operators import Arguments, Keywords, Operator
+from planner.recording.pytorch.call_log import Operand
+from planner.recording.pytorch.operators import Arguments, Keywords, Operator
 
 _NUMBERS = {int, float, bool, complex}
 _NAMED_CONSTANTS = {str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format}

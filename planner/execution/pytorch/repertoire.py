@@ -8,6 +8,7 @@ from typing import Any
 
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
+from planner.core.budget import Budget
 from planner.core.errors import BudgetError, InputError
 from planner.execution.memory_use import MemoryUse
 from planner.execution.pytorch.arena import Arena
@@ -19,8 +20,8 @@ from planner.execution.pytorch.rehearsal import NEEDS_DATA, Rehearsal
 from planner.execution.pytorch.runner import Runner
 from planner.execution.pytorch.snapshot import Snapshot
 from planner.execution.pytorch.trial import Trial
-from planner.recording.interception import Interceptor, faking
-from planner.recording.operators import Arguments, Keywords
+from planner.recording.pytorch.interception import Interceptor, faking
+from planner.recording.pytorch.operators import Arguments, Keywords
 
 _MOST_PROGRAMS = 32
 
@@ -42,7 +43,7 @@ def _operators(rehearsal: Rehearsal) -> list[Any]:
 
 class Repertoire:
     def __init__(
-        self, step: Callable[..., Any], strategy: str, budget: int | str | None, mode: str | None
+        self, step: Callable[..., Any], strategy: str, budget: Budget | None, mode: str | None
     ) -> None:
         self._step, self._strategy, self._budget, self.mode = step, strategy, budget, mode
         self._name = getattr(step, "__name__", type(step).__name__)

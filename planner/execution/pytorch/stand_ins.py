@@ -16,8 +16,8 @@ from unittest.mock import patch
 import numpy as np
 import torch
 
-from planner.recording.call_log import Storage
-from planner.recording.shared_context import SharedContext
+from planner.recording.pytorch.call_log import Storage
+from planner.recording.pytorch.shared_context import SharedContext
 
 # They reach a tensor's bytes without running an operator.
 WRITABLE_ACCESS = ("numpy", "data_ptr", "apply_", "map_", "_typed_storage", "__dlpack__")

@@ -12,8 +12,8 @@ from torch._C._profiler import ProfilerConfig, ProfilerState, _ExperimentalConfi
 
 from planner.execution.pytorch.direct import UNINITIALISED, DirectForm, direct_form
 from planner.execution.pytorch.operands import allocate, borrowed, generator_of, substitute, window
-from planner.recording.call_log import Call
-from planner.recording.operators import Arguments, Keywords, tensors_in
+from planner.recording.pytorch.call_log import Call
+from planner.recording.pytorch.operators import Arguments, Keywords, tensors_in
 
 
 @dataclass

@@ -1,0 +1,1 @@
+"""Proving a plan on memory, on the host or on a GPU."""

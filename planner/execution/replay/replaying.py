@@ -1,0 +1,99 @@
+"""Proving a plan on real memory, independently of the verifier."""
+
+import os
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+from planner._native import replayer
+from planner.core.errors import InputError, InvalidPlanError, quote, suggest
+from planner.core.plan import Plan
+from planner.core.trace import Trace
+from planner.core.units import format_bytes
+from planner.core.verify import describe_step
+from planner.execution.gpu import why_no_gpu
+from planner.execution.replay.gpu_replay import run_on_gpu
+
+Backend = Literal["auto", "gpu", "host"]
+
+_MESSAGES = {
+    "wrong-bytes": "{buffer} holds the wrong bytes at {when}",
+    "no-memory": "{buffer} is needed at {when}, but has no memory",
+    "outside-arena": "{buffer} lies outside the arena",
+    "not-placeable": "{buffer} is placed, but is a view or is external",
+    "placed-twice": "{buffer} is placed twice",
+    "unknown-op": "{when} names an operator that the trace lacks",
+    "ops-left-out": "some operators never run",
+}
+
+
+@dataclass(frozen=True)
+class Replay:
+    backend: Literal["gpu", "host"]
+    ok: bool
+    full_size: bool  # at the plan's own addresses, rather than compacted ones
+    reason: str | None = None
+
+    def __str__(self) -> str:
+        where = "the GPU" if self.backend == "gpu" else "the host"
+        how = "at full size" if self.full_size else "with compacted addresses"
+        return f"replay {'passed' if self.ok else 'FAILED'} on {where} {how}"
+
+
+def pick_backend(backend: str) -> Literal["gpu", "host"]:
+    if backend not in get_args(Backend):
+        raise InputError(
+            f"cannot replay on {quote(backend)}; {suggest(backend, get_args(Backend))}"
+        )
+    if backend == "host":
+        return "host"
+    reason = why_no_gpu()
+    if reason and backend == "gpu":
+        raise InputError(f"cannot replay on the GPU: {reason}. Replay on the host instead")
+    return "host" if reason else "gpu"
+
+
+def try_replay(
+    trace: Trace, plan: Plan, backend: Backend = "auto", full_size: bool | None = None
+) -> Replay:
+    """Like `replay`, but a failure is an outcome and not an error."""
+    picked = pick_backend(backend)
+    plan = plan.bound_to(trace)
+    run = run_on_gpu if picked == "gpu" else replayer.run_on_host
+    loss, whole = None, full_size or (full_size is None and picked == "gpu")
+    if whole:
+        try:
+            if picked == "host" and plan.peak_bytes > _host_memory():
+                raise MemoryError
+            loss = run(trace, plan, False)
+        except MemoryError:
+            if full_size:
+                size = format_bytes(plan.peak_bytes)
+                raise InputError(f"the {picked} has no room for an arena of {size}") from None
+            whole = False
+    # At full size a one-byte overlap goes unseen once in 256 times; compacted, it is a whole word.
+    loss = loss or run(trace, plan, True)
+    if loss is None:
+        return Replay(picked, True, whole)
+    cause, buffer, step = loss
+    reason = _MESSAGES[cause].format(
+        buffer=quote(trace.buffers.ids[buffer]) if buffer >= 0 else None,
+        when=describe_step(trace, plan, step),
+    )
+    return Replay(picked, False, whole, reason)
+
+
+def replay(
+    trace: Trace, plan: Plan, backend: Backend = "auto", *, full_size: bool | None = None
+) -> Replay:
+    """Run the plan on memory, checking every read. Raises InvalidPlanError if a value is lost.
+
+    By default the GPU works at full size where the arena fits, and the host compacts addresses.
+    """
+    outcome = try_replay(trace, plan, backend, full_size)
+    if not outcome.ok:
+        raise InvalidPlanError(f"{outcome}: {outcome.reason}")
+    return outcome
+
+
+def _host_memory() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")

@@ -1,0 +1,1 @@
+"""A pool of tensors that are requested up front and then placed together."""

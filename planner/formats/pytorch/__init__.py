@@ -1,0 +1,1 @@
+"""The files that PyTorch writes: snapshots, profiler traces and execution traces."""

@@ -1,0 +1,1 @@
+"""Recording PyTorch operators, on real tensors or on fake ones."""

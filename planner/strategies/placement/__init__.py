@@ -1,0 +1,1 @@
+"""Strategies that choose where each buffer lives."""

@@ -1,0 +1,1 @@
+"""Strategies that choose a schedule, to fit a budget."""
