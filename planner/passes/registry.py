@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from planner.core.budget import Budget, BudgetLike
 from planner.core.errors import InputError, quote, suggest
 from planner.core.trace import Trace
 from planner.passes.backward import derive_backward
@@ -19,8 +20,12 @@ PASSES: dict[str, Callable[[Trace], Trace]] = {
 }
 
 
-def apply_passes(trace: Trace, names: Sequence[str]) -> Trace:
-    """Run the named passes in order. The result's `source["passes"]` lists them."""
+def apply_passes(trace: Trace, names: Sequence[str], budget: BudgetLike | None = None) -> Trace:
+    """Run the named passes in order. The result's `source["passes"]` lists them.
+
+    Only `split` uses the budget.
+    """
+    budget = None if budget is None else Budget.parse(budget)
     names = [names] if isinstance(names, str) else names
     names = [name.strip().replace("_", "-") for name in names]
     for name in names:
