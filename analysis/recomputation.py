@@ -3,7 +3,7 @@
 import planner
 from analysis.pages import FOLDER, TRACES, write_table
 from planner.report.figures import plot_arena, plot_overhead
-from planner.report.figures.saving import saved_figure
+from planner.report.render.figures.saving import saved_figure
 
 STRATEGIES = ("checkpoint", "dtr", "dtr-online", "remat")
 SHARES = (90, 80, 70, 60, 50, 40, 30, 20)

@@ -107,7 +107,9 @@ def compare(
         several = len(traces) + len(errors) > 1
         _save_plans(report, save_plan, several, with_traces=bool(passes))
     if plot is not None:
-        from planner.report.figures.saving import save_figures  # matplotlib is slow to import
+        from planner.report.render.figures.saving import (
+            save_figures,  # matplotlib is slow to import
+        )
 
         for stem, trace in zip(file_stems(t.name for t in traces), report.traces, strict=True):
             save_figures(trace, plot / stem, plot_format.value, jobs)

@@ -14,6 +14,8 @@ from rich.console import Console
 
 from planner.core.progress import Advance
 from planner.core.text import printable
+from planner.report.render.document import Document
+from planner.report.render.terminal import print_document
 
 if TYPE_CHECKING:
     from rich.progress import Progress
@@ -31,6 +33,10 @@ def note(message: str) -> None:
 
 def error(message: object) -> None:
     err.print(f"error: {printable(str(message))}", soft_wrap=True, style="red")
+
+
+def show(document: Document) -> None:
+    print_document(document, out)
 
 
 def print_json(document: Any) -> None:

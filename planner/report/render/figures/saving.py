@@ -11,10 +11,10 @@ from matplotlib.figure import Figure
 
 from planner.core import progress
 from planner.formats.files import writing_whole
-from planner.report.figures.arena import plot_arena
-from planner.report.figures.comparison import plot_overhead, plot_strategies
-from planner.report.figures.graph import MOST_OPS, plot_graph
-from planner.report.figures.timeline import plot_memory, plot_reserved
+from planner.report.render.figures.arena import plot_arena
+from planner.report.render.figures.comparison import plot_overhead, plot_strategies
+from planner.report.render.figures.graph import MOST_OPS, plot_graph
+from planner.report.render.figures.timeline import plot_memory, plot_reserved
 from planner.report.results import TraceReport
 from planner.report.sweeping import sweep
 

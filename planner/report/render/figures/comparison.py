@@ -8,7 +8,16 @@ from matplotlib.ticker import PercentFormatter
 
 from planner.core.units import format_bytes
 from planner.report.curves import Sweep
-from planner.report.figures.style import BLUE, GREEN, GREY, PALETTE, RED, finish, label_bytes, plain
+from planner.report.render.figures.style import (
+    BLUE,
+    GREEN,
+    GREY,
+    PALETTE,
+    RED,
+    finish,
+    label_bytes,
+    plain,
+)
 from planner.report.results import TraceReport
 
 _ROLES = {

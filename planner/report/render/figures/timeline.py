@@ -10,7 +10,7 @@ from planner.core.lifetimes import Lifetimes
 from planner.core.plan import Plan
 from planner.core.tables import KINDS
 from planner.core.trace import Trace
-from planner.report.figures.style import KIND_COLOURS, ORANGE, RED, SKY, finish, label_bytes
+from planner.report.render.figures.style import KIND_COLOURS, ORANGE, RED, SKY, finish, label_bytes
 
 _MOST_POINTS = 4000
 

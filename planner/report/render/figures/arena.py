@@ -9,7 +9,7 @@ from planner.core.plan import Plan
 from planner.core.tables import KINDS
 from planner.core.trace import Trace
 from planner.core.units import format_bytes
-from planner.report.figures.style import KIND_COLOURS, SKY, finish, label_bytes
+from planner.report.render.figures.style import KIND_COLOURS, SKY, finish, label_bytes
 
 _MOST_OUTLINED = 3000  # past this, outlines hide the colours and vector files grow huge
 

@@ -9,7 +9,7 @@ from planner.core.errors import InputError
 from planner.core.plan import Plan
 from planner.core.trace import Trace
 from planner.core.units import format_bytes
-from planner.report.figures.style import PALETTE, finish, plain
+from planner.report.render.figures.style import PALETTE, finish, plain
 
 MOST_OPS = 60
 _ROWS = 9  # a longer graph snakes through further columns

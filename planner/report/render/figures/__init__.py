@@ -1,0 +1,1 @@
+"""Figures, drawn with matplotlib. `planner.report.figures` has the public ones."""
