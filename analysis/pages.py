@@ -8,7 +8,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import PercentFormatter
 
-from planner.formats.files import write_whole
+from planner.formats.outputs import write_whole
 from planner.report.render.figures.style import PALETTE, finish
 
 FOLDER = Path(__file__).parent

@@ -30,6 +30,7 @@ constexpr std::array<std::string_view, kWords> kVocabulary = {
 
 constexpr std::size_t kMaxFields = 256;
 constexpr i64 kMaxDevices = 1024;
+constexpr i64 kMaxSegmentBytes = i64{1} << 40;  // nearer to zero, a negative address is a fault
 constexpr i64 kMaxTotalBytes = i64{1} << 60;
 
 // A dictionary's values, by the words that we know.
@@ -111,9 +112,20 @@ class Walker {
     }
     const std::string name(kVocabulary[word]);
     if (value == Value()) fail(name + " is missing");
-    if (value.type() == Value::kHuge) fail(name + " overflows: it is beyond the limit of 2^60");
+    if (value.type() == Value::kHuge || value.type() == Value::kTopBit) {
+      fail(name + " overflows: it is beyond the limit of 2^60");
+    }
     if (value.type() != Value::kInteger) fail(name + " is not a whole number");
     fail(name + " " + std::to_string(value.payload()) + " is negative");
+  }
+
+  // Intel's GPUs have addresses with the top bit set, which are written unsigned or as negative
+  // numbers. No device has 2^60 bytes, so the low 60 bits tell its addresses apart and in order.
+  i64 pointer(const Fields& from, Word word, i64 fallback = kUnset) const {
+    const Value value = from[word];
+    const bool wrapped = value.type() == Value::kInteger && value.payload() < -kMaxSegmentBytes;
+    if (wrapped || value.type() == Value::kTopBit) return value.payload() & kLow60Bits;
+    return count(from, word, fallback);
   }
 
   // Keeps every later sum of sizes within 64 bits.
@@ -182,9 +194,9 @@ class Walker {
   void read_segment(const Fields& from) {
     pickle_.charge(4 * sizeof(Segment));
     DeviceContents& owner = device(count(from, kDevice, 0));
-    const Segment segment{.address = count(from, kAddress),
+    const Segment segment{.address = pointer(from, kAddress),
                           .size = counted(count(from, kTotalSize)),
-                          .stream = count(from, kStream, 0),
+                          .stream = pointer(from, kStream, 0),
                           .pool = pool(from[kSegmentPoolId], 0),
                           .small = is(from[kSegmentType], kSmall),
                           .expandable = from[kIsExpandable] == Value(Value::kInteger, 1)};
@@ -192,7 +204,7 @@ class Walker {
     i64 address = segment.address;
     for_each(from[kBlocks], "blocks", [&](Value dict) {
       Fields block = fields(dict);
-      address = count(block, kAddress, address);
+      address = pointer(block, kAddress, address);
       const i64 size = counted(count(block, kSize));
       if (block[kState].type() != Value::kText) fail("state is missing");
       if (!is(block[kState], kInactive)) {
@@ -228,10 +240,10 @@ class Walker {
     const i64 word = is(from[kAction], kFree) ? i64{kFreeCompleted} : from[kAction].payload();
     if (word > kFreeCompleted) return {};
     Entry entry{.action = static_cast<Action>(word)};
-    entry.address = word == kOom ? count(from, kDeviceFree, kNone) : count(from, kAddr);
+    entry.address = word == kOom ? count(from, kDeviceFree, kNone) : pointer(from, kAddr);
     entry.size = count(from, kSize);
     if (word != kOom) counted(entry.size);
-    entry.stream = count(from, kStream, 0);
+    entry.stream = pointer(from, kStream, 0);
     entry.pool = pool(from[kPoolId], kNone);
     if (word < kFreeRequested) entry.stack = stack(from[kFrames]);
     // An empty list counts too: the backward pass runs on a thread that has no Python frames.

@@ -9,7 +9,7 @@
 namespace planner {
 namespace {
 
-constexpr std::size_t kMaxStack = 1 << 20;  // Python writes containers in batches of 1000
+constexpr std::size_t kMaxDepth = 1 << 20;
 constexpr u64 kMaxText = 1 << 24;
 constexpr i64 kHashEntryBytes = 64;
 constexpr i64 kMemoryAllowance = 128 << 20, kMemoryPerByte = 24;  // real files need under 8
@@ -59,11 +59,15 @@ u64 little_endian(const char* bytes, std::size_t count) {
 
 Value long_integer(std::string_view bytes) {
   if (bytes.empty()) return {Value::kInteger, 0};
-  if (bytes.size() > 8) return {Value::kHuge, 0};
-  const int spare_bits = 64 - 8 * static_cast<int>(bytes.size());
-  const i64 number = static_cast<i64>(little_endian(bytes.data(), bytes.size()) << spare_bits);
-  const Value value(Value::kInteger, (number >> spare_bits) % (i64{1} << 60));
-  return value.payload() == number >> spare_bits ? value : Value(Value::kHuge, 0);
+  const bool unsigned_word = bytes.size() == 9 && bytes.back() == 0;
+  if (bytes.size() > 8 && !unsigned_word) return {Value::kHuge, 0};
+  const int count = std::min<int>(bytes.size(), 8), spare_bits = 64 - 8 * count;
+  const i64 number =
+      static_cast<i64>(little_endian(bytes.data(), count) << spare_bits) >> spare_bits;
+  if (number < -kLow60Bits || (number < 0 && unsigned_word)) {
+    return {Value::kTopBit, number & kLow60Bits};
+  }
+  return number > kLow60Bits ? Value(Value::kHuge, 0) : Value(Value::kInteger, number);
 }
 
 double big_endian_real(u64 bytes) {
@@ -167,7 +171,7 @@ inline std::size_t Pickle::step(std::string_view data) {
     case SETITEMS: return extend_top(Value::kDict, pop_mark());
 
     case MARK:
-      if (marks_.size() == kMaxStack) fail("its contents are nested too deeply");
+      if (marks_.size() == kMaxDepth) fail("its contents are nested too deeply");
       return marks_.push_back(stack_.size());
     case POP: return stack_.resize(last(1));
     case POP_MARK: return stack_.resize(pop_mark());
@@ -188,8 +192,15 @@ inline std::size_t Pickle::step(std::string_view data) {
 }
 
 inline void Pickle::push(Value value) {
-  if (stack_.size() == kMaxStack) fail("its contents are nested too deeply");
+  if (stack_.size() == stack_.capacity()) grow_stack();
   stack_.push_back(value);
+}
+
+// PyTorch's C++ pickler puts a whole list after one mark, so only memory limits what follows one.
+void Pickle::grow_stack() {
+  if (marks_.empty() && stack_.size() >= kMaxDepth) fail("its contents are nested too deeply");
+  charge(stack_.size() * sizeof(Value));
+  stack_.reserve(std::max<std::size_t>(2 * stack_.size(), 1024));
 }
 
 inline void Pickle::fetch(u64 slot) {

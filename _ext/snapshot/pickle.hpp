@@ -14,11 +14,14 @@
 
 namespace planner {
 
+inline constexpr i64 kLow60Bits = (i64{1} << 60) - 1;
+
 // A small integer, or the index of something that the Pickle holds.
 class Value {
  public:
-  // Tuples are lists, booleans are integers, and kHuge is an integer beyond ±2^60.
-  enum Type { kNull, kInteger, kHuge, kReal, kText, kList, kDict };
+  // Tuples are lists, booleans are integers, and kHuge is an integer beyond ±2^60. A kTopBit is one
+  // of those that is 64 bits wide with its top bit set; its payload is the low 60 bits.
+  enum Type { kNull, kInteger, kHuge, kTopBit, kReal, kText, kList, kDict };
 
   Value() = default;
   Value(Type type, i64 payload) : bits_(payload * 8 + type) {}
@@ -67,6 +70,7 @@ class Pickle {
   std::size_t step(std::string_view data);
   void execute(unsigned char opcode, u64 argument, std::string_view body);
   void push(Value value);
+  [[gnu::cold]] void grow_stack();
   void fetch(u64 slot);
   Value& top();
   std::size_t pop_mark();

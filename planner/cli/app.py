@@ -1,10 +1,13 @@
 """Gathers the commands, and turns errors into messages and exit statuses."""
 
 import gc
+import io
+import signal
 import sys
+import traceback
 from collections.abc import Callable, Sequence
 from functools import cache, wraps
-from typing import Any
+from typing import Annotated, Any
 
 import typer
 
@@ -12,9 +15,11 @@ from planner.cli import console
 from planner.cli.command import Command
 from planner.core import progress
 from planner.core.discovery import defined_in
-from planner.core.errors import PlannerError
+from planner.core.errors import InputError, NotApplicableError, PlannerError
+from planner.formats.files import one_command
 
-_INTERRUPTED = 130
+_DEFECT = 70  # EX_SOFTWARE. Python's own status for a crash, 1, means that nothing fits.
+_INTERRUPTED, _PIPE_CLOSED = 128 + signal.SIGINT, 128 + signal.SIGPIPE
 
 
 @cache
@@ -23,25 +28,81 @@ def _stop_scanning_imports() -> None:
     gc.freeze()
 
 
+def _status_of(run: Callable[[], int | None]) -> int:
+    """Run it, and say what went wrong, if anything."""
+    try:
+        status = run() or 0
+        sys.stdout.flush()
+    except PlannerError as error:
+        console.error(error)
+        return (
+            InputError.exit_status if isinstance(error, NotApplicableError) else error.exit_status
+        )
+    except KeyboardInterrupt:
+        console.error("interrupted")
+        return _INTERRUPTED
+    except BrokenPipeError:
+        console.drop_unwritten()
+        return _PIPE_CLOSED
+    except Exception as error:
+        console.drop_unwritten()
+        if trouble := _trouble(error):
+            console.error(trouble)
+            return InputError.exit_status
+        traceback.print_exc()
+        return _DEFECT
+    return status
+
+
+def _trouble(error: Exception) -> str | None:
+    """What is wrong with the environment, if that is the cause."""
+    if isinstance(error, MemoryError):
+        return "this machine has too little memory for the job"
+    if isinstance(error, OSError):
+        cause = (error.strerror or str(error)).lower()
+        return f"{error.filename}: {cause}" if error.filename else cause
+    if isinstance(error, ImportError):
+        return f"a library cannot be loaded: {error}"
+    if isinstance(error, RuntimeError) and "start new thread" in str(error):
+        return "no more threads can be started; try --jobs 1"
+    return None
+
+
 def _with_exit_status(run: Callable[..., int | None]) -> Callable[..., None]:
     @wraps(run)
     def guarded(*args: Any, **kwargs: Any) -> None:
         _stop_scanning_imports()
-        try:
-            with progress.shown_by(console.ProgressBars()):
-                status = run(*args, **kwargs)
-        except PlannerError as error:
-            console.error(error)
-            status = error.exit_status
-        except KeyboardInterrupt:
-            console.error("interrupted")
-            status = _INTERRUPTED
-        raise typer.Exit(status or 0)
+        with one_command(), progress.shown_by(console.ProgressBars()):
+            raise typer.Exit(_status_of(lambda: run(*args, **kwargs)))
 
     return guarded
 
 
+def _show_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        raise typer.Exit(_status_of(lambda: print(f"planner {version('memplan')}")))
+
+
+def _common_options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    pass
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
+    if sys.stdout is None:
+        console.error("standard output is closed")
+        sys.exit(InputError.exit_status)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # for names that it cannot encode
+    sys.exit(_status_of(lambda: _run(sys.argv[1:] if arguments is None else list(arguments))))
+
+
+def _run(arguments: list[str]) -> None:
     app = typer.Typer(
         help="Plan GPU memory from allocation traces, and prove the plan by replaying it.",
         no_args_is_help=True,
@@ -50,7 +111,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         rich_markup_mode=None,
         context_settings={"help_option_names": ["-h", "--help"]},
     )
-    app.callback()(lambda: None)
+    app.callback()(_common_options)
     for command in defined_in("planner.cli", Command):
         app.command(command.name)(_with_exit_status(command.run))
-    app(sys.argv[1:] if arguments is None else list(arguments), prog_name="planner")
+    app(arguments, prog_name="planner")

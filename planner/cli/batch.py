@@ -1,21 +1,16 @@
 from dataclasses import asdict
-from pathlib import Path
 from typing import Annotated
 
-from rich import box
-from rich.table import Table
-from rich.text import Text
 from typer import Argument, Option
 
 from planner.cli import console, options
 from planner.cli.command import Command
 from planner.core.errors import InputError, quote
-from planner.core.text import printable
 from planner.core.units import format_bytes, parse_bytes
 from planner.formats.saving import save
 from planner.passes.batch_size import BatchModel
 from planner.report.batch_search import LargestBatch, largest_batch
-from planner.strategies.registry import choose
+from planner.report.render.document import Document, Heading, Paragraph, Table
 
 
 def batch(
@@ -42,15 +37,11 @@ def batch(
         raise InputError("give --budget to find the largest batch, or --at N to predict one")
     if output is not None and at is None:
         raise InputError("--output needs --at N, the batch size of the trace to save")
-    if output is not None and Path(output).resolve() in (
-        Path(p).resolve() for p in (first, second)
-    ):
-        raise InputError(f"{output}: saving there would overwrite a recording")
     limit = None if budget is None else parse_bytes(budget)
-    for text in strategies or []:
-        choose(text)
+    options.check_strategies(strategies)
 
     traces = [options.load_with_notes(path, device) for path in (first, second)]
+    options.check_outputs(output)
     model = BatchModel(dict(zip(batches, traces, strict=True)))
     prediction = None
     if at is not None:
@@ -73,7 +64,7 @@ def batch(
             live = format_bytes(prediction["live_bytes"])
             console.out.print(f"At batch {at}: live peak {live}, lower bound {format_bytes(bound)}")
         if limit is not None:
-            _print_results(results, limit)
+            console.show(_describe(results, limit))
     return int(limit is not None and all(result.batch is None for result in results))
 
 
@@ -85,22 +76,21 @@ def _parse_sizes(text: str) -> list[int]:
     return [first, second]
 
 
-def _print_results(results: list[LargestBatch], budget: int) -> None:
-    console.out.print(f"The largest batch in {format_bytes(budget)}", style="bold")
-    table = Table("strategy", box=box.SIMPLE_HEAD, show_edge=False)
-    for heading in ("batch", "peak", "recompute"):
-        table.add_column(heading, justify="right")
-    for result in results:
-        table.add_row(
-            Text(printable(result.strategy)),
+def _describe(results: list[LargestBatch], budget: int) -> Document:
+    yield Heading(f"The largest batch in {format_bytes(budget)}")
+    rows = [
+        (
+            result.strategy,
             "none" if result.batch is None else str(result.batch),
             "-" if result.peak_bytes is None else format_bytes(result.peak_bytes),
             "-" if result.recompute_overhead is None else f"{result.recompute_overhead:.1%}",
         )
-    console.out.print(table)
+        for result in results
+    ]
+    yield Table("<>>>", rows, ("strategy", "batch", "peak", "recompute"))
     for result in results:
         if result.reason:
-            console.out.print(printable(f"{result.strategy}: {result.reason}"), style="dim")
+            yield Paragraph(f"{result.strategy}: {result.reason}", "faint")
 
 
 COMMAND = Command("batch", batch)

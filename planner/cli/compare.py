@@ -20,7 +20,6 @@ from planner.report.baseline import Baseline, parse_tolerance
 from planner.report.evaluation import evaluate
 from planner.report.results import Report
 from planner.report.tables import print_report
-from planner.strategies.registry import choose
 
 
 class ReplayOn(StrEnum):
@@ -76,9 +75,7 @@ def compare(
     jobs: options.Jobs = None,
 ) -> int:
     """Compare strategies on each trace, choose a plan and replay it."""
-    # A slip in an option should show before a large file has been read.
-    for text in strategies or []:
-        choose(text)
+    options.check_strategies(strategies)
     for name in passes or []:
         if name not in PASSES:
             raise InputError(f"unknown pass {quote(name)}; {suggest(name, PASSES)}")
@@ -102,14 +99,14 @@ def compare(
             replay=replay.value,
             jobs=jobs,
         )
-    _show(report, errors, Format.json if as_json else output)
+    saves = []
     if save_plan is not None:
         several = len(traces) + len(errors) > 1
-        _save_plans(report, save_plan, several, with_traces=bool(passes))
+        saves.append(lambda: _save_plans(report, save_plan, several, with_traces=bool(passes)))
+    with console.saving_first(*saves):
+        _show(report, errors, Format.json if as_json else output)
     if plot is not None:
-        from planner.report.render.figures.saving import (
-            save_figures,  # matplotlib is slow to import
-        )
+        from planner.report.render.figures.saving import save_figures
 
         for stem, trace in zip(file_stems(t.name for t in traces), report.traces, strict=True):
             save_figures(trace, plot / stem, plot_format.value, jobs)
@@ -159,7 +156,6 @@ def _show(report: Report, errors: list[str], output: Format) -> None:
 
 def _save_plans(report: Report, target: str, several: bool, with_traces: bool) -> None:
     in_folder = several or target.endswith(("/", "\\")) or Path(target).is_dir()
-    inputs = {Path(trace.path).resolve() for trace in report.traces if trace.path}
     stems = file_stems(trace.name for trace in report.traces)
     for stem, trace in zip(stems, report.traces, strict=True):
         if trace.plan is None or (trace.replay and not trace.replay.ok):
@@ -168,9 +164,6 @@ def _save_plans(report: Report, target: str, several: bool, with_traces: bool) -
         path = Path(target, f"{stem}.plan.json") if in_folder else Path(target)
         base = path.name.removesuffix(".gz").rsplit(".", 1)[0].removesuffix(".plan")
         beside = path.with_name(f"{base}.trace.json")
-        for written in [path, beside] if with_traces else [path]:
-            if written.resolve() in inputs:
-                raise InputError(f"{written}: saving the plan would overwrite this trace")
         save(trace.plan, path, trace=trace.trace)
         if with_traces:
             save(trace.trace, beside)

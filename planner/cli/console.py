@@ -5,13 +5,15 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TextIO
 
 import msgspec
 from rich.console import Console
 
+from planner.core.errors import InputError
 from planner.core.progress import Advance
 from planner.core.text import printable
 from planner.report.render.document import Document
@@ -20,19 +22,65 @@ from planner.report.render.terminal import print_document
 if TYPE_CHECKING:
     from rich.progress import Progress
 
+
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        raise BrokenPipeError  # Rich would exit with status 1
+
+
 # Without markup, a name from a trace stays text. Style through rich.text.Text instead.
-out = Console(markup=False, emoji=False, highlight=False)
-err = Console(markup=False, emoji=False, highlight=False, stderr=True)
+out = _Console(markup=False, emoji=False, highlight=False)
+err = _Console(markup=False, emoji=False, highlight=False, stderr=True)
 
 _QUIET_SECONDS = 0.3  # work that ends sooner shows no bar
 
 
 def note(message: str) -> None:
-    err.print(f"note: {printable(message)}", soft_wrap=True, style="dim")
+    _tell(f"note: {message}", "dim")
 
 
 def error(message: object) -> None:
-    err.print(f"error: {printable(str(message))}", soft_wrap=True, style="red")
+    _tell(f"error: {message}", "red")
+
+
+def _tell(line: str, style: str) -> None:
+    """If nobody can be told, the work still goes on."""
+    try:
+        err.print(printable(line), soft_wrap=True, style=style)
+    except OSError:
+        _silence(sys.stderr)
+
+
+def drop_unwritten() -> None:
+    """Output that cannot be written would fail again at exit, with another message and status."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        _silence(sys.stdout)
+
+
+def _silence(stream: TextIO) -> None:
+    with suppress(OSError), Path(os.devnull).open("wb") as nowhere:
+        os.dup2(nowhere.fileno(), stream.fileno())
+
+
+@contextmanager
+def saving_first(*saves: Callable[[], object]) -> Iterator[None]:
+    """Save, then print in the block. None of them is skipped because another fails."""
+    failures: list[InputError | BrokenPipeError] = []
+    for save in saves:
+        try:
+            save()
+        except (InputError, BrokenPipeError) as failure:
+            failures.append(failure)
+    try:
+        yield
+    finally:
+        refusals = [failure for failure in failures if isinstance(failure, InputError)]
+        for refusal in refusals[:-1]:
+            error(refusal)
+        if failures:
+            raise (refusals or failures)[-1]
 
 
 def show(document: Document) -> None:
@@ -40,7 +88,9 @@ def show(document: Document) -> None:
 
 
 def print_json(document: Any) -> None:
-    print(json.dumps(msgspec.to_builtins(document), indent=2))  # ASCII, so any terminal takes it
+    # A file's name may hold bytes that are no characters, which JSON parsers refuse.
+    valid = json.dumps(msgspec.to_builtins(document), ensure_ascii=False).encode(errors="replace")
+    print(json.dumps(json.loads(valid), indent=2))  # ASCII, so any terminal takes it
 
 
 @contextmanager

@@ -1,9 +1,6 @@
-from rich.table import Table
-from rich.text import Text
-
 from planner.cli import console, options
 from planner.cli.command import Command
-from planner.core.text import printable
+from planner.report.render.document import Cell, Document, Heading, Table
 from planner.strategies.registry import strategies
 
 _GROUPS = {
@@ -21,18 +18,19 @@ def list_strategies(as_json: options.AsJson = False) -> None:
     ]
     if as_json:
         console.print_json({"strategies": listed})
-        return
+    else:
+        console.show(_describe(listed))
+
+
+def _describe(listed: list[dict[str, str]]) -> Document:
     for role, heading in _GROUPS.items():
-        table = Table.grid(padding=(0, 2))
-        table.add_column(style="bold", min_width=13)
-        table.add_column(overflow="fold")
+        rows: list[list[str | Cell]] = []
         for entry in listed:
             if entry["role"] == role:
-                text = Text(printable(entry["summary"]))
-                if entry["options"]:
-                    text.append(f"\n{entry['options']}", style="dim")
-                table.add_row(Text(f"  {printable(entry['name'])}"), text)
-        console.out.print(heading, table, "", sep="\n")
+                rows.append([Cell(entry["name"], "strong"), entry["summary"]])
+                rows += [["", Cell(entry["options"], "faint")]] if entry["options"] else []
+        yield Heading(heading)
+        yield Table("<<", rows)
 
 
 COMMAND = Command("strategies", list_strategies)

@@ -8,7 +8,6 @@ from planner.cli import console, options
 from planner.cli.command import Command
 from planner.core.budget import Budget
 from planner.report import sweeping
-from planner.strategies.registry import choose
 
 
 class Format(StrEnum):
@@ -38,9 +37,7 @@ def sweep(
     jobs: options.Jobs = None,
 ) -> int:
     """Show recompute overhead against budget."""
-    # A slip in an option should show before a large file has been read.
-    for text in strategies or []:
-        choose(text)
+    options.check_strategies(strategies)
     limits = [Budget.parse(budget) for budget in budgets or []]
 
     with console.stdout_kept_clean():

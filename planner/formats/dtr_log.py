@@ -181,8 +181,7 @@ def _read(file: InputFile, device: str | None) -> Trace:
 
 
 def _recognises(file: InputFile) -> bool:
-    first_line = file.head_text.lstrip().partition("\n")[0]
-    return first_line.startswith("{") and '"INSTRUCTION"' in first_line
+    return "INSTRUCTION" in file.json_keys
 
 
 READER = Reader("DTR logs", _recognises, _read)

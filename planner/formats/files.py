@@ -1,16 +1,19 @@
-"""Reading and writing bytes: compression, encodings, limits, and whole-or-nothing output."""
+"""Reading a file: compression, encodings, limits, and which files a command needs."""
 
-import codecs
 import gzip
 import io
 import os
+import stat
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
+from itertools import pairwise
 from pathlib import Path
-from secrets import token_hex
-from typing import Any, BinaryIO
+from typing import Any
+
+import chardet
+import ijson
 
 from planner.core import progress
 from planner.core.errors import InputError
@@ -25,13 +28,10 @@ EXPANSION_ALLOWANCE = 8 * 2**20  # this much may expand by any factor
 _TOO_LARGE = f"it is larger than the limit of {format_bytes(MAX_FILE_BYTES)}"
 _HEAD_BYTES = 64 * 2**10
 _CHUNK_BYTES = 4 * 2**20
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF8: "utf-8-sig",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
+
+# For the command in progress, if any: what each file, known by device and inode, is to it.
+_commands: list[dict[tuple[int, int], str]] = []
 
 
 class _Metered(io.RawIOBase):
@@ -64,7 +64,7 @@ class _Metered(io.RawIOBase):
 
 
 class InputFile:
-    """A file that may be gzipped, and whose text may be in any Unicode encoding."""
+    """A file that may be gzipped, and whose text may be in Unicode or Windows-1252."""
 
     def __init__(self, path: StrPath) -> None:
         self.path = Path(path)
@@ -85,7 +85,7 @@ class InputFile:
     @property
     def name(self) -> str:
         """The file's name without its extensions."""
-        return Path(self.path.name.removesuffix(".gz")).stem
+        return os.fsencode(Path(self.path.name.removesuffix(".gz")).stem).decode(errors="replace")
 
     @contextmanager
     def open(self) -> Iterator[io.BufferedReader]:
@@ -101,30 +101,31 @@ class InputFile:
 
     @cached_property
     def head_text(self) -> str:
-        return self.head.decode(self._encoding, errors="replace")
+        return _decoded(self.head)
+
+    def json_fields(self) -> Iterator[tuple[str, Any]]:
+        """The JSON keys near the start, at any depth, with their values; None for a container."""
+        # Its compiled back end crashes on a number with thousands of digits.
+        tokens = ijson.get_backend("python").basic_parse(self.head_text.encode(), buf_size=1024)
+        with suppress(ijson.JSONError, ValueError, ArithmeticError):  # the head ends anywhere
+            for (kind, key), (_, value) in pairwise(tokens):
+                if kind == "map_key":
+                    yield key, value
 
     @cached_property
-    def _encoding(self) -> str:
-        for mark, encoding in _MARKS.items():
-            if self.head.startswith(mark):
-                return encoding
-        zeros = [byte == 0 for byte in self.head[:4]]
-        if zeros == [False, True, False, True]:
-            return "utf-16-le"
-        return "utf-16-be" if zeros == [True, False, True, False] else "utf-8"
+    def json_keys(self) -> list[str]:
+        return [key for key, _ in self.json_fields()]
 
     def utf8(self) -> bytes:
         """The whole text as UTF-8, with no byte-order mark."""
+        protect(self.path)
         with self.open() as stream:
-            data = b"".join(iter(lambda: stream.read(_CHUNK_BYTES), b""))
-        if self._encoding == "utf-8" and data.isascii():
-            return data
-        try:
-            return data.decode(self._encoding).encode()
-        except UnicodeDecodeError as error:
-            if self._encoding != "utf-8":
-                raise InputError(f"byte {error.start} is not valid {self._encoding}") from None
-            return data.decode("cp1252", errors="replace").encode()  # as Windows programs save
+            return _decoded(b"".join(iter(lambda: stream.read(_CHUNK_BYTES), b""))).encode()
+
+
+def _decoded(data: bytes) -> str:
+    found = chardet.detect(data, max_bytes=len(data) + 1, include_encodings=_ENCODINGS)
+    return data.decode(found["encoding"] or "utf-8", errors="replace")
 
 
 @contextmanager
@@ -134,6 +135,8 @@ def naming_file(path: StrPath) -> Iterator[None]:
         yield
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
+    except BrokenPipeError:
+        raise  # its reader has had enough, which is no fault of the file
     except OSError as error:
         raise InputError(f"{path}: {(error.strerror or str(error)).lower()}") from None
     except RecursionError:
@@ -143,27 +146,23 @@ def naming_file(path: StrPath) -> Iterator[None]:
 
 
 @contextmanager
-def writing_whole(path: StrPath) -> Iterator[BinaryIO]:
-    """A stream whose bytes reach `path` only if the block finishes."""
-    with naming_file(path):
-        if Path(path).exists() and not Path(path).is_file():  # such as /dev/stdout
-            with Path(path).open("wb") as stream:
-                yield stream
-            return
-        target = Path(path).resolve()
-        if blocking := next((folder for folder in target.parents if folder.is_file()), None):
-            raise InputError(f"{blocking.name} is a file, not a folder")
-        target.parent.mkdir(parents=True, exist_ok=True)
-        partial = target.with_name(f".{token_hex(8)}.partial")
-        try:
-            with partial.open("xb") as stream:
-                yield stream
-            partial.replace(target)
-        finally:
-            partial.unlink(missing_ok=True)
+def one_command() -> Iterator[None]:
+    """Within it, no file that has been read or written may be replaced, by whatever name."""
+    _commands.append({})
+    try:
+        yield
+    finally:
+        _commands.pop()
 
 
-def write_whole(path: StrPath, data: bytes) -> None:
-    """Write all of `data` or nothing, gzipped if the name ends in .gz."""
-    with writing_whole(path) as stream:
-        stream.write(gzip.compress(data, 6, mtime=0) if str(path).endswith(".gz") else data)
+def protect(path: StrPath, role: str = "an input") -> None:
+    """Say that the command in progress needs this file."""
+    if _commands:
+        with suppress(OSError):  # whoever opens it reports that
+            if stat.S_ISREG((found := Path(path).stat()).st_mode):
+                _commands[-1].setdefault((found.st_dev, found.st_ino), role)
+
+
+def role_of(found: os.stat_result) -> str | None:
+    """What a protected file is to the command in progress."""
+    return _commands[-1].get((found.st_dev, found.st_ino)) if _commands else None

@@ -19,7 +19,7 @@ from planner.core.trace import Trace
 from planner.formats.files import InputFile
 from planner.formats.reader import Reader
 
-_DELIMITERS = ",;\t|"
+_DELIMITERS = "\t;|, "  # the least likely to be part of a name come first
 _REQUIRED = ("lower", "upper", "size")
 _COLUMNS = {
     **{name: name for name in ("id", *_REQUIRED, "offset", "alignment", "gaps", "hint")},
@@ -43,16 +43,20 @@ def _key(cell: str) -> str:
 
 def _find_header(text: str) -> _Header | None:
     """The first line that names two of our columns; a title may stand above it."""
+    sniffer = csv.Sniffer()
+    sniffer.preferred = list(_DELIMITERS)
     for number, line in enumerate(islice(io.StringIO(text, newline=None), _TITLE_LINES), start=1):
         if line.lstrip().startswith(("{", "[")) or "\0" in line:
             break
-        for delimiter in (*_DELIMITERS, " "):
+        try:
+            unpadded = re.sub(r"(?<=[,;])\s+", "", line.strip(" \n"))
+            delimiter = sniffer.sniff(unpadded, _DELIMITERS).delimiter
             [cells] = csv.reader([line.rstrip("\n")], delimiter=delimiter, skipinitialspace=True)
-            named = {_COLUMNS.get(_key(cell)) for cell in cells} - {None}
-            if len(named) >= (2 if delimiter != " " else 3) and (
-                len(named) > 2 or len(named) * 2 >= len(cells)
-            ):
-                return _Header(number, delimiter, cells)
+        except csv.Error:
+            continue
+        named = {_COLUMNS.get(_key(cell)) for cell in cells} - {None}
+        if len(named) > 2 or (len(named) == 2 and len(cells) <= 4 and delimiter != " "):
+            return _Header(number, delimiter, cells)
     return None
 
 

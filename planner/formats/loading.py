@@ -9,7 +9,7 @@ from planner.core.discovery import defined_in
 from planner.core.errors import InputError, quote
 from planner.core.trace import Trace
 from planner.formats import trace_file
-from planner.formats.files import InputFile, StrPath, naming_file
+from planner.formats.files import InputFile, StrPath, naming_file, protect
 from planner.formats.reader import Reader
 
 
@@ -21,6 +21,7 @@ def _readers() -> list[Reader]:
 def load(path: StrPath, device: str | None = None) -> Trace:
     """Read a trace. Of several devices it takes `device`, or else the one with the highest peak."""
     device = f"cuda:{device}" if str(device).isdigit() else device
+    protect(path)
     with naming_file(path), _collector_paused():
         file = InputFile(path)
         trace = _reader_for(file).read(file, device)

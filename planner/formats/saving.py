@@ -4,7 +4,8 @@ from planner.core.errors import InputError
 from planner.core.plan import Plan
 from planner.core.trace import Trace
 from planner.formats import plan_file, trace_file
-from planner.formats.files import StrPath, write_whole
+from planner.formats.files import StrPath
+from planner.formats.outputs import write_whole
 
 
 def save(item: Trace | Plan, path: StrPath, *, trace: Trace | None = None) -> None:

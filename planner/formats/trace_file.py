@@ -1,6 +1,5 @@
 """The project's own trace format."""
 
-import re
 from typing import Any
 
 import msgspec
@@ -39,7 +38,8 @@ class _SpansDocument(TraceDocument, kw_only=True):
 
 
 def _recognises(file: InputFile) -> bool:
-    return bool(re.search(r'"format"\s*:\s*"planner-', file.head_text, re.IGNORECASE))
+    stated = (value for key, value in file.json_fields() if key.lower() == "format")
+    return any(str(value).lower().startswith("planner-") for value in stated)
 
 
 def _decode(data: bytes) -> tuple[TraceDocument, Buffers, Ops]:

@@ -13,6 +13,8 @@ from planner.core.errors import InputError, quote, suggest
 
 T = TypeVar("T")
 
+_PLACED_ERROR = re.compile(r"(?:JSON is malformed: )?(.*) \(byte (\d+)\)")  # msgspec's message
+
 
 def parse(data: bytes, first_line: int = 1) -> Any:
     """Untyped JSON. A syntax error names its line."""
@@ -32,13 +34,27 @@ def syntax_error(data: bytes, error: msgspec.DecodeError, first_line: int = 1) -
     if "truncated" in str(error):
         line = first_line + data.rstrip().count(b"\n")
         return InputError(f"line {line}: the JSON is cut off")
-    found = re.search(r"(?:JSON is malformed: )?(.*) \(byte (\d+)\)", str(error))
+    found = _PLACED_ERROR.search(str(error))
     if not found:
         return InputError(f"invalid JSON: {error}")
     at = int(found[2])
     line, place = first_line + data.count(b"\n", 0, at), at - data.rfind(b"\n", 0, at)
     text = data[at : at + 20].partition(b"\n")[0].decode(errors="replace")
     return InputError(f"line {line}, column {place}: invalid JSON at {quote(text)}: {found[1]}")
+
+
+def is_in_string(data: bytes, error: msgspec.DecodeError) -> bool:
+    """Whether the parser stopped in a string, or just after what it took for the end of one."""
+    found = _PLACED_ERROR.search(str(error))
+    if not found:
+        return False
+    before = data[: int(found[2])].rstrip(b" ,:")
+    return (
+        "escape" in found[1]
+        or "string" in found[1]
+        or before.endswith(b'"')
+        or (before.rpartition(b"\n")[2].count(b'"') % 2 == 1)
+    )
 
 
 def decode_exact(data: bytes, kind: type[T], format_name: str, newest_version: int) -> T | None:

@@ -91,7 +91,7 @@ def test_one_bad_file_does_not_stop_the_others():
         ("-s pakc", "did you mean 'pack'?"),
         ("--pass inplace", "did you mean 'in-place'?"),
         ("--bugdet 1", "--budget-on"),
-        ("-s pack --save-plan tiny.json", "would overwrite this trace"),
+        ("-s pack --save-plan tiny.json", "would overwrite an input"),
         ("-s pack --save-plan tiny.json/plan.json", "tiny.json is a file, not a folder"),
         ("--baseline tiny.json", "not a report"),
         ("--baseline tiny.json --tolerance 2", "write it like 2%"),

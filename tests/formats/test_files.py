@@ -7,7 +7,7 @@ import pytest
 
 import planner
 from planner import InputError
-from planner.formats import files, trace_file
+from planner.formats import files, outputs, trace_file
 from tests.support.traces import MiB, tiny
 
 
@@ -54,7 +54,7 @@ def test_a_pipe(tmp_path):
 
 def test_an_interrupted_write_leaves_the_old_file_and_nothing_else(tmp_path):
     (path := tmp_path / "out.json").write_text("old")
-    with pytest.raises(KeyboardInterrupt), files.writing_whole(path) as stream:
+    with pytest.raises(KeyboardInterrupt), outputs.writing_whole(path) as stream:
         stream.write(b"half of the new")
         raise KeyboardInterrupt
     assert (list(tmp_path.iterdir()), path.read_text()) == ([path], "old")

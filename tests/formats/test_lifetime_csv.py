@@ -38,17 +38,27 @@ def read(tmp_path):
         CLEAN.replace("4096", "4096.0").replace("3000", "3E+03"),
         CLEAN.replace("a,", '"a",').replace("2048", '"2048"'),
         "Buffers of my model, by size\n\n" + CLEAN,
+        CLEAN.replace(",", " | "),
+        CLEAN.replace(",", ",\t"),
+        CLEAN.replace(",", ";").replace("size", "size;remark, if any"),
         "sep=;\n" + CLEAN.replace(",", ";"),
         "size,upper,id,lower\n4096,2,a,0\n3000,3,b,1\n2048,4,c,2\n",
         "id,start,end,size\na,0,1,4096\nb,1,2,3000\nc,2,3,2048\n",
         "id,lower,upper,size,hint,gaps,layer\na,0,2,4096,0,,x\nb,1,3,3000,,,y\nc,2,4,2048,,,z\n",
     ],
-    ids=range(20),
+    ids=range(23),
 )
 def test_as_people_save_it(read, data):
     b = read(data).buffers
     rows = zip(b.ids, b.start, b.end, b.size, strict=True)
     assert list(rows) == [("a", 0, 2, 4096), ("b", 1, 3, 3000), ("c", 2, 4, 2048)]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-le", "cp1252"])
+@pytest.mark.parametrize("name", ["€uro", "größe", "“é”"])
+def test_an_id_keeps_its_letters_however_late_it_comes(read, encoding, name):
+    rows = "".join(f"b{row},0,1,8\n" for row in range(20_000))
+    assert read(f"{CLEAN}{rows}{name},0,1,8\n".encode(encoding)).buffers.ids[-1] == name
 
 
 def test_offsets_and_alignment_are_honoured(read):

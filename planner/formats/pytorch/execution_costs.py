@@ -93,7 +93,6 @@ def _companions(file: InputFile, recording: Recording) -> Iterator[tuple[InputFi
     def nearest_name_first(path: Path) -> tuple[float, str]:
         return -SequenceMatcher(None, path.name, file.path.name).ratio(), path.name
 
-    same_process = re.compile(rf'"pid":\s*{re.escape(str(recording.pid))}\b')
     for path in sorted(beside, key=nearest_name_first)[:_FILES_LOOKED_AT]:
         try:
             if not path.is_file() or not kineto.is_profile(other := InputFile(path)):
@@ -101,7 +100,7 @@ def _companions(file: InputFile, recording: Recording) -> Iterator[tuple[InputFi
         except (InputError, OSError):
             continue
         is_namesake = re.match(rf"{re.escape(file.name)}[._-]\D", path.name) is not None
-        if is_namesake or same_process.search(other.head_text):
+        if is_namesake or ("pid", recording.pid) in other.json_fields():
             yield other, is_namesake
 
 

@@ -12,6 +12,8 @@ from planner.core.errors import InputError, quote
 from planner.core.units import MAX_BYTES
 from planner.formats.pytorch.kineto import decode_foreign
 
+_LONGEST_LIST = 4097  # PyTorch writes this many items of a list, and drops the rest
+
 
 class _Values(msgspec.Struct, gc=False):
     values: list[Any] = []
@@ -105,10 +107,11 @@ class Recording(NamedTuple):
     roots: list[Node]
     schema: str
     pid: Any
+    notes: list[str]
 
 
 def read_nodes(data: bytes) -> Recording:
-    document = decode_foreign(data, _Document)
+    document, notes = decode_foreign(data, _Document)
     nodes: dict[int | None, Node] = {}
     roots: list[Node] = []
     for record in sorted(document.nodes, key=lambda record: record.id):
@@ -121,7 +124,19 @@ def read_nodes(data: bytes) -> Recording:
         parent = nodes.get(record.parent if record.ctrl_deps is None else record.ctrl_deps)
         (parent.children if parent else roots).append(node)
         nodes[record.id] = node
-    return Recording(roots, document.schema, document.pid)
+    if cut := [node.name for node in nodes.values() if _has_cut_list(node)]:
+        notes.append(
+            f"PyTorch cuts a list of tensors off after {_LONGEST_LIST:,}, as in {quote(cut[0])}, "
+            "so the peak may be too low; planner record sees whole lists"
+        )
+    return Recording(roots, document.schema, document.pid, notes)
+
+
+def _has_cut_list(node: Node) -> bool:
+    pairs = zip(node.values, node.arguments, strict=True)
+    return len(node.outputs) == _LONGEST_LIST or any(
+        tensors and len(value) == _LONGEST_LIST for value, tensors in pairs
+    )
 
 
 def _node(record: _NodeRecord) -> Node:

@@ -152,6 +152,7 @@ def _read(file: InputFile, wanted: str | None) -> Trace:
     chosen = restated[device]
 
     costs = find_costs(file, recording, chosen.calls, device)
+    notes += recording.notes
     notes += [costs.note, "no frees are recorded, so each result ends at its last use"]
     if kernels := sum(call.node.is_kernel for call in chosen.calls):
         notes.append(
@@ -174,9 +175,8 @@ def _read(file: InputFile, wanted: str | None) -> Trace:
 
 
 def _recognises(file: InputFile) -> bool:
-    head = file.head_text.lstrip()
-    marks = ('"schema"', '"ctrl_deps"', '"rf_id"')
-    return head.startswith("{") and '"nodes"' in head and any(mark in head for mark in marks)
+    keys = set(file.json_keys)
+    return "nodes" in keys and not keys.isdisjoint(("schema", "ctrl_deps", "rf_id"))
 
 
 READER = Reader("PyTorch execution traces", _recognises, _read)

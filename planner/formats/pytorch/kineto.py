@@ -29,27 +29,48 @@ class Profile(msgspec.Struct, rename="camel"):
     device_properties: Any = None
 
 
+def _is_bare_list(file: InputFile) -> bool:
+    """Chrome's older form is the list of events alone."""
+    return file.head_text.lstrip().startswith("[")
+
+
 def is_profile(file: InputFile) -> bool:
-    head = file.head_text.lstrip()
-    if head.startswith("["):  # Chrome's older form: the list of events alone
-        return head[1:].lstrip().startswith("{") and '"ph"' in head
-    return head.startswith("{") and ('"traceEvents"' in head or '"deviceProperties"' in head)
+    marks = ("ph",) if _is_bare_list(file) else ("traceEvents", "deviceProperties")
+    return not set(file.json_keys).isdisjoint(marks)
 
 
 def read_profile(file: InputFile) -> Profile:
-    if file.head_text.lstrip().startswith("["):
-        return Profile(decode_foreign(file.utf8(), list[Event]))
-    return decode_foreign(file.utf8(), Profile)
+    return read_profile_with_notes(file)[0]
 
 
-def decode_foreign(data: bytes, kind: type[T]) -> T:
-    """JSON that another program wrote, whose other fields are ignored."""
+def read_profile_with_notes(file: InputFile) -> tuple[Profile, list[str]]:
+    if not _is_bare_list(file):
+        return decode_foreign(file.utf8(), Profile)
+    events, notes = decode_foreign(file.utf8(), list[Event])
+    return Profile(events), notes
+
+
+def decode_foreign(data: bytes, kind: type[T]) -> tuple[T, list[str]]:
+    """JSON that PyTorch wrote, whose other fields are ignored; and a note if it needed repair."""
     try:
-        return msgspec.json.decode(data, type=kind, strict=False)
+        return msgspec.json.decode(data, type=kind, strict=False), []
     except msgspec.ValidationError as error:
         raise _misfit(error, "") from None
     except msgspec.DecodeError as error:
-        raise typed_json.syntax_error(data, error) from None
+        fault = typed_json.syntax_error(data, error)
+        # PyTorch writes names and paths without escaping them. Any other damage is refused.
+        is_whole = data.rstrip().endswith((b"}", b"]"))
+        if not is_whole or not typed_json.is_in_string(data, error):
+            raise fault from None
+
+    import json_repair
+
+    try:
+        repaired = json_repair.loads(data.decode(), skip_json_loads=True)
+        document = msgspec.json.decode(msgspec.json.encode(repaired), type=kind, strict=False)
+    except ValueError:
+        raise fault from None
+    return document, [f"its names are not escaped, so the JSON was repaired ({fault})"]
 
 
 def _misfit(error: msgspec.DecodeError, within: str) -> InputError:

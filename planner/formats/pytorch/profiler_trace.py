@@ -1,6 +1,5 @@
 """The memory events of a PyTorch profiler trace."""
 
-import re
 from collections import defaultdict
 from itertools import accumulate
 from typing import Annotated
@@ -109,7 +108,7 @@ def _read(file: InputFile, wanted: str | None) -> Trace:
             "a memory timeline has no addresses, so it gives a curve and no lifetimes; "
             + _HOW_TO_RECORD
         )
-    profile = kineto.read_profile(file)
+    profile, repairs = kineto.read_profile_with_notes(file)
     events = kineto.typed_events(profile, "name", ("[memory]",), _Change)
     by_device = defaultdict(list)
     # The file is in order of thread. On equal times, only its own order keeps the totals right.
@@ -141,13 +140,13 @@ def _read(file: InputFile, wanted: str | None) -> Trace:
             "partial": buffers[0].start == 0,
         },
         recorded_reserved_bytes=max(0, *(change.reserved for change in changes)) or None,
-        notes=(*notes, *caveats),
+        notes=(*repairs, *notes, *caveats),
     )
 
 
 def _recognises(file: InputFile) -> bool:
-    is_timeline = re.match(r"\s*\[\s*\[\s*-?\d", file.head_text)
-    return bool(is_timeline) or kineto.is_profile(file)
+    is_timeline = "".join(file.head_text.split()).startswith("[[")
+    return is_timeline or kineto.is_profile(file)
 
 
 READER = Reader("PyTorch profiler traces", _recognises, _read)

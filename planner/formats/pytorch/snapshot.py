@@ -1,7 +1,6 @@
 """PyTorch's CUDA memory snapshots, read by a parser of our own that cannot run code."""
 
 import pickle
-import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING
 
@@ -25,6 +24,8 @@ if TYPE_CHECKING:
 MEMORY_ALLOWANCE = 128 * 2**20
 MEMORY_PER_STORED_BYTE = 600
 
+_PROTOCOLS = tuple(pickle.PROTO + bytes([number]) for number in range(2, 6))
+_FIELDS = ("segments", "device_traces", "allocator_settings", "external_annotations")
 _CHUNK_BYTES = 2**18
 _TOLERATED_CONTRADICTION = 0.1  # of the peak; other threads may allocate while a snapshot is taken
 _HOW_TO_RECORD = (
@@ -183,12 +184,11 @@ def _read(file: InputFile, wanted: str | None) -> Trace:
 
 
 def _is_pickle(file: InputFile) -> bool:
-    return bool(re.match(rb"\x80[\x02-\x05]", file.head))
+    return file.head.startswith(_PROTOCOLS)
 
 
 def _recognises(file: InputFile) -> bool:
-    as_json = r'\s*\{\s*"(segments|device_traces|allocator_settings|external_annotations)"'
-    return _is_pickle(file) or bool(re.match(as_json, file.head_text))
+    return _is_pickle(file) or next(iter(file.json_keys), None) in _FIELDS
 
 
 READER = Reader("PyTorch memory snapshots", _recognises, _read)

@@ -10,7 +10,7 @@ from matplotlib import rc_context
 from matplotlib.figure import Figure
 
 from planner.core import progress
-from planner.formats.files import writing_whole
+from planner.formats.outputs import writing_whole
 from planner.report.render.figures.arena import plot_arena
 from planner.report.render.figures.comparison import plot_overhead, plot_strategies
 from planner.report.render.figures.graph import MOST_OPS, plot_graph
