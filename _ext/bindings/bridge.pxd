@@ -22,11 +22,17 @@ cdef extern from "core/blocks.hpp" namespace "planner" nogil:
     cdef cppclass Graph:
         Column size, start, end, storage, producer, overwrites, offset, alignment, external, keep
         Lists inputs, outputs, updates
-        Column cost, recomputable, repeat_skips_updates
+        Column cost, recomputable, repeat_skips_updates, random
+
+    cdef cppclass Transfers:
+        pass
+
+    Transfers as_transfers(const i64* fields, i64 count)
 
     cdef cppclass PlanView:
         Column schedule, buffer, start, end, offset
-        i64 peak_bytes, alignment
+        i64 peak_bytes, alignment, version, link_bytes_per_second
+        Transfers transfers
 
     cdef cppclass Problem:
         Column start, end, size, offset, alignment
@@ -72,7 +78,13 @@ cdef inline Graph as_graph(trace) except *:
     graph.cost = as_column(ops.cost)
     graph.recomputable = as_column(ops.recomputable)
     graph.repeat_skips_updates = as_column(ops.repeat_skips_updates)
+    graph.random = as_column(ops.random)
     return graph
+
+
+cdef inline Transfers transfers_in(table) except *:
+    cdef Transfers none
+    return none if table is None else as_transfers(data_of(table), len(table))
 
 
 cdef inline PlanView as_plan_view(plan) except *:
@@ -84,6 +96,9 @@ cdef inline PlanView as_plan_view(plan) except *:
     view.offset = as_column(plan.offset)
     view.peak_bytes = plan.peak_bytes
     view.alignment = plan.alignment
+    view.version = plan.version
+    view.transfers = transfers_in(plan.transfer_table)
+    view.link_bytes_per_second = plan.link_bytes_per_second or 0
     return view
 
 

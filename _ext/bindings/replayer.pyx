@@ -4,34 +4,34 @@ from bridge cimport Graph, PlanView, as_graph, as_plan_view, i64, raise_in_pytho
 
 
 cdef extern from "replay/replay.hpp" namespace "planner" nogil:
-    cdef cppclass Loss:
+    cdef cppclass Failure:
         const char* cause
         i64 buffer, step
 
-    Loss replay_on_host(const Graph&, const PlanView&, bint compact) except +raise_in_python
-    Loss write_program(
+    Failure replay_on_host(const Graph&, const PlanView&, bint compact) except +raise_in_python
+    Failure write_program(
         const Graph&, const PlanView&, bint compact, vector[i64]& fields
     ) except +raise_in_python
 
 
-cdef object as_tuple(const Loss& loss):
-    return (loss.cause.decode(), loss.buffer, loss.step) if loss.cause else None
+cdef object as_tuple(const Failure& failure):
+    return (failure.cause.decode(), failure.buffer, failure.step) if failure.cause else None
 
 
 def run_on_host(trace, plan, bint compact):
     cdef Graph graph = as_graph(trace)
     cdef PlanView view = as_plan_view(plan)
-    cdef Loss loss
+    cdef Failure failure
     with nogil:
-        loss = replay_on_host(graph, view, compact)
-    return as_tuple(loss)
+        failure = replay_on_host(graph, view, compact)
+    return as_tuple(failure)
 
 
 def program(trace, plan, bint compact):
     cdef Graph graph = as_graph(trace)
     cdef PlanView view = as_plan_view(plan)
     cdef vector[i64] fields
-    cdef Loss loss
+    cdef Failure failure
     with nogil:
-        loss = write_program(graph, view, compact, fields)
-    return as_tuple(loss), take_array(fields)
+        failure = write_program(graph, view, compact, fields)
+    return as_tuple(failure), take_array(fields)

@@ -8,7 +8,7 @@ cdef extern from "verify/verifier.hpp" namespace "planner" nogil:
 
     cdef cppclass Verdict:
         Fault fault
-        i64 live_bytes, recompute_cost, recomputed_ops
+        i64 live_bytes, recompute_cost, recomputed_ops, stall_cost, host_bytes
 
     Verdict verify(const Graph&, const PlanView&) except +raise_in_python
 
@@ -22,5 +22,11 @@ def check(trace, plan):
     cdef Fault fault = verdict.fault
     return (
         (fault.rule.decode(), fault.buffer, fault.step, fault.other) if fault.rule else None,
-        (verdict.live_bytes, verdict.recompute_cost, verdict.recomputed_ops),
+        (
+            verdict.live_bytes,
+            verdict.recompute_cost,
+            verdict.recomputed_ops,
+            verdict.stall_cost,
+            verdict.host_bytes,
+        ),
     )

@@ -19,7 +19,7 @@ struct Graph {
   // One row per operator; none in a trace of lifetimes alone.
   Lists inputs, outputs, updates;
   Column cost;
-  Column recomputable, repeat_skips_updates;
+  Column recomputable, repeat_skips_updates, random;
 
   i64 buffers() const { return size.size(); }
   i64 ops() const { return cost.size(); }
@@ -36,7 +36,20 @@ struct Graph {
   bool repeatable(i64 op) const {
     return recomputable[op] && (updates[op].empty() || repeat_skips_updates[op]);
   }
+
+  // Such operators first run in their recorded order among themselves.
+  bool keeps_sequence(i64 op) const { return random[op] || !recomputable[op]; }
 };
+
+// A copy over the link, issued before step `start` and awaited before step `end`.
+struct Transfer {
+  i64 buffer, to_device, start, end;
+};
+using Transfers = std::span<const Transfer>;
+
+inline Transfers as_transfers(const i64* fields, i64 count) {
+  return {reinterpret_cast<const Transfer*>(fields), count * sizeof(i64) / sizeof(Transfer)};
+}
 
 // A plan's placements, one row each, with its schedule.
 struct PlanView {
@@ -44,6 +57,9 @@ struct PlanView {
   Column buffer, start, end, offset;
   i64 peak_bytes = 0;
   i64 alignment = 1;
+  i64 version = 1;
+  Transfers transfers;
+  i64 link_bytes_per_second = 0;
 };
 
 }  // namespace planner

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <stdexcept>
+#include <tuple>
 
 #include "core/interrupt.hpp"
 #include "core/large.hpp"
@@ -12,8 +13,11 @@ namespace {
 
 class CopyFinder {
  public:
-  CopyFinder(const Graph& graph, Column schedule)
-      : graph_(graph), schedule_(schedule), first_copy_(large_vector(graph.buffers() + 1)) {
+  CopyFinder(const Graph& graph, Column schedule, Transfers transfers)
+      : graph_(graph),
+        schedule_(schedule),
+        transfers_(transfers),
+        first_copy_(large_vector(graph.buffers() + 1)) {
     std::vector<i64> runs(graph.ops());
     for (i64 step = 0; step < schedule.size(); ++step) {
       if (schedule[step] < 0 || schedule[step] >= graph.ops()) {
@@ -21,9 +25,18 @@ class CopyFinder {
       }
       ++runs[schedule[step]];
     }
+    for (const Transfer& t : transfers) {
+      if (graph.is_view(t.buffer) || graph.is_source(t.buffer) || t.start < 0 || t.end < t.start ||
+          t.end > schedule.size()) {
+        throw std::invalid_argument(
+            "a transfer is of no computed storage, or outside the schedule");
+      }
+      first_copy_[t.buffer + 1] += t.to_device;
+      if (t.to_device) finish_ = std::max(finish_, t.start + 1);
+    }
     for (i64 b = 0; b < graph.buffers(); ++b) {
       const i64 count = !graph.is_placed(b) ? 0 : graph.is_source(b) ? 1 : runs[graph.producer[b]];
-      first_copy_[b + 1] = first_copy_[b] + count;
+      first_copy_[b + 1] += first_copy_[b] + count;
     }
     const i64 count = first_copy_.back();
     copies_ = {large_vector(count), large_vector(count, kForever), large_vector(count, kUnset),
@@ -55,17 +68,20 @@ class CopyFinder {
     for (i64 b = 0; b < graph_.buffers(); ++b) {
       if (graph_.is_source(b) && graph_.is_placed(b)) serving_[b] = first_copy_[b];
     }
-    for (i64 step = 0; step < schedule_.size(); ++step) {
-      poll_interrupt(step);
-      run(step);
-    }
+    next_copy_ = first_copy_;
     std::vector<bool> spoken_for(copies_.buffer.size());
+    run_all();
+    // The link must be done with a copy, and have held it for a step, before it is written over.
+    for (auto [copy, until] : on_link_) {
+      if (copies_.end[copy] <= until) spoken_for[copy] = true;
+    }
+    find_recorded_spans();
     for (i64 b = 0; b < graph_.buffers(); ++b) {
       if (graph_.is_source(b) && graph_.is_placed(b)) hold_source(b);
       const i64 copy = copy_serving(b);
       if (copy == kNone) continue;
       if (release == Release::kAsRecorded) hold(copy, std::min(graph_.end[b], graph_.ops()));
-      if (graph_.keep[b]) hold(copy, schedule_.size());
+      if (graph_.keep[b]) hold(copy, finish_);
       if (graph_.keep[b] || graph_.is_source(b)) spoken_for[copy] = true;
     }
     settle_overwrites(spoken_for);
@@ -80,6 +96,48 @@ class CopyFinder {
     return serving_[graph_.producer[buffer] != kNone ? buffer : graph_.storage[buffer]];
   }
 
+  void run_all() {
+    std::vector<std::tuple<i64, bool, bool, std::size_t>> events;  // step, fetch, its end, transfer
+    for (std::size_t i = 0; i < transfers_.size(); ++i) {
+      events.emplace_back(transfers_[i].start, transfers_[i].to_device, false, i);
+      if (transfers_[i].to_device) events.emplace_back(transfers_[i].end, true, true, i);
+    }
+    std::ranges::sort(events);
+    std::vector<i64> fetched(transfers_.size());
+    auto event = events.begin();
+    for (i64 step = 0; step <= schedule_.size(); ++step) {
+      poll_interrupt(step);
+      for (; event != events.end() && std::get<0>(*event) == step; ++event) {
+        const auto [at, fetch, arrives, i] = *event;
+        const Transfer& t = transfers_[i];
+        if (arrives) {
+          serving_[t.buffer] = fetched[i];
+        } else if (fetch) {
+          copies_.start[fetched[i] = next_copy_[t.buffer]++] = step;
+          hold_for_link(fetched[i], std::max(t.end, step + 1));
+        } else if (serving_[t.buffer] != kNone) {
+          hold_for_link(serving_[t.buffer], t.end);
+        }
+      }
+      if (step < schedule_.size()) run(step);
+    }
+  }
+
+  void hold_for_link(i64 copy, i64 until) {
+    hold(copy, until);
+    on_link_.emplace_back(copy, until);
+  }
+
+  // In whatever order they run: the first step of operators from each on, and the last up to each.
+  void find_recorded_spans() {
+    first_from_ = last_up_to_ = first_run_;
+    for (i64 op = 1; op < graph_.ops(); ++op) {
+      const i64 mirrored = graph_.ops() - 1 - op;
+      last_up_to_[op] = std::max(last_up_to_[op], last_up_to_[op - 1]);
+      first_from_[mirrored] = std::min(first_from_[mirrored], first_from_[mirrored + 1]);
+    }
+  }
+
   void run(i64 step) {
     const i64 op = schedule_[step];
     if (first_run_[op] == kNone) first_run_[op] = step;
@@ -90,7 +148,7 @@ class CopyFinder {
     }
     for (i64 output : graph_.outputs[op]) {
       if (graph_.is_view(output)) continue;
-      const i64 copy = serving_[output] == kNone ? first_copy_[output] : serving_[output] + 1;
+      const i64 copy = next_copy_[output]++;
       serving_[output] = copy;
       copies_.start[copy] = step;
       hold(copy, step + 1);
@@ -105,8 +163,8 @@ class CopyFinder {
   void hold_source(i64 source) {
     const i64 copy = first_copy_[source], steps = schedule_.size();
     const i64 start = graph_.source_start(source), end = graph_.source_end(source);
-    copies_.start[copy] = start < graph_.ops() ? first_run_[start] : steps - 1;
-    hold(copy, end < graph_.ops() ? first_run_[end - 1] + 1 : steps);
+    copies_.start[copy] = start < graph_.ops() ? first_from_[start] : steps - 1;
+    hold(copy, end < graph_.ops() ? last_up_to_[end - 1] + 1 : finish_);
   }
 
   // An output takes its input's bytes only if nothing needs them later, and only one output can.
@@ -127,14 +185,17 @@ class CopyFinder {
 
   const Graph& graph_;
   Column schedule_;
-  std::vector<i64> first_copy_, serving_, first_run_;
+  Transfers transfers_;
+  i64 finish_ = schedule_.size();  // one more, if something is fetched after the last step
+  std::vector<i64> first_copy_, next_copy_, serving_, first_run_, first_from_, last_up_to_;
+  std::vector<std::pair<i64, i64>> on_link_;  // copies that a transfer holds, and until when
   Copies copies_;
 };
 
 }  // namespace
 
-Copies find_copies(const Graph& graph, Column schedule, Release release) {
-  CopyFinder finder(graph, schedule);
+Copies find_copies(const Graph& graph, Column schedule, Release release, Transfers transfers) {
+  CopyFinder finder(graph, schedule, transfers);
   return graph.ops() ? finder.from_schedule(release) : finder.from_spans();
 }
 

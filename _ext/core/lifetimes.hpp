@@ -7,7 +7,7 @@
 
 namespace planner {
 
-// One row for each source and each run of an output, in buffer order. Views and external buffers
+// One row for each source, run of an output and fetch, in buffer order. Views and external buffers
 // have none.
 struct Copies {
   std::vector<i64> buffer, start, end;
@@ -18,7 +18,7 @@ enum class Release { kAfterLastRead, kAsRecorded };
 
 // Every read takes the newest copy that may serve it, which frees the others soonest. A read that
 // nothing can serve is left for the verifier to report. kAsRecorded needs the recorded schedule.
-Copies find_copies(const Graph& graph, Column schedule, Release release);
+Copies find_copies(const Graph& graph, Column schedule, Release release, Transfers transfers = {});
 
 // The most bytes that the copies hold at once, with sizes rounded up to `unit`.
 i64 peak_bytes(const Graph& graph, const Copies& copies, i64 unit);

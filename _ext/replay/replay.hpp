@@ -7,10 +7,10 @@ namespace planner {
 
 // With `compact`, each stretch between two addresses that the plan mentions becomes one word, so
 // exactly the same placements overlap, and an overlap of one byte costs a whole word.
-Loss replay_on_host(const Graph& graph, const PlanView& plan, bool compact);
+Failure replay_on_host(const Graph& graph, const PlanView& plan, bool compact);
 
 // The same commands for a GPU to run, flattened to their 64-bit fields.
-Loss write_program(const Graph& graph, const PlanView& plan, bool compact,
-                   std::vector<i64>& fields);
+Failure write_program(const Graph& graph, const PlanView& plan, bool compact,
+                      std::vector<i64>& fields);
 
 }  // namespace planner

@@ -1,4 +1,6 @@
 #include <algorithm>
+#include <tuple>
+#include <unordered_map>
 #include <utility>
 
 #include "core/interrupt.hpp"
@@ -41,16 +43,27 @@ struct Value {
   Word seed;
 };
 
+enum Phase { kAwaitEarlier, kIssue, kAwaitAtOnce };
+
+struct Flight {
+  i64 row = kNone;  // the placement that it reads or fills
+  i64 host_address = 0, command = kNone;
+  bool landed = false;
+};
+
 class ScheduleWalk {
  public:
-  ScheduleWalk(const Graph& graph, const PlanView& plan)
+  ScheduleWalk(const Graph& graph, const PlanView& plan, bool real_copies)
       : graph_(graph),
         plan_(plan),
+        real_copies_(real_copies),
         unplanned_(graph),
         external_address_(graph.buffers()),
         newest_(graph.buffers(), kNone),
         older_(plan.buffer.size()),
-        last_run_(graph.ops(), kUnset) {
+        fetch_into_(plan.buffer.size(), kNone),
+        last_run_(graph.ops(), kUnset),
+        flights_(plan.transfers.size()) {
     std::vector<i64> starts, ends;
     i64 top = plan.peak_bytes;
     for (i64 b = 0; b < graph.buffers(); ++b) {
@@ -65,25 +78,30 @@ class ScheduleWalk {
   }
 
   Commands walk() {
+    list_transfers();
     const std::vector<i64> rows = order_by(plan_.start);
     auto row = rows.begin();
     const i64 steps = plan_.schedule.size();
-    i64 reached = 0;
-    for (step_ = 0; step_ < steps; ++step_) {
+    i64 unstarted = 0;  // the earliest operator that has not run
+    for (step_ = 0;; ++step_) {
       poll_interrupt(step_);
+      serve_link(false);
       for (; row != rows.end() && plan_.start[*row] <= step_; ++row) {
+        if (step_ == steps && !send_of_.contains(plan_.buffer[*row])) continue;
         older_[*row] = std::exchange(newest_[plan_.buffer[*row]], *row);
       }
+      serve_link(true);
+      if (step_ == steps) break;
       const i64 op = plan_.schedule[step_];
-      if (op < 0 || op >= graph_.ops()) throw Loss{"unknown-op", kNone, step_};
-      reached = std::max(reached, op + 1);
+      if (op < 0 || op >= graph_.ops()) throw Failure{"unknown-op", kNone, step_};
+      if (op > unstarted && plan_.version < 2) throw Failure{"needs-version-2", kNone, step_};
       const bool final_step = step_ == steps - 1;
       fill_sources(final_step ? graph_.ops() : op);
       run(op);
-      check_sources(final_step ? kForever : std::min(reached, graph_.ops() - 1));
+      while (unstarted < graph_.ops() && last_run_[unstarted] != kUnset) ++unstarted;
+      check_sources(final_step ? kForever : std::min(unstarted, graph_.ops() - 1));
     }
-    if (std::ranges::count(last_run_, kUnset)) throw Loss{"ops-left-out"};
-    step_ = steps - 1;
+    if (unstarted < graph_.ops()) throw Failure{"ops-left-out"};
     for (i64 b = 0; b < graph_.buffers(); ++b) {
       if (graph_.keep[b]) check(find(b, unplanned_.last[graph_.storage[b]]));
     }
@@ -91,13 +109,88 @@ class ScheduleWalk {
   }
 
  private:
-  void emit(bool fills, const Value& value) {
+  void emit(replay::Action action, const Value& value) {
     const Word size = graph_.size[value.storage];
     if (size == 0) return;
-    commands_.push_back({fills, Word(value.address), size, value.seed, value.storage, step_});
+    commands_.push_back({action, Word(value.address), size, value.seed, value.storage, step_});
   }
-  void fill(const Value& value) { emit(true, value); }
-  void check(const Value& value) { emit(false, value); }
+  void fill(const Value& value) { emit(replay::kFill, value); }
+  void check(const Value& value) { emit(replay::kCheck, value); }
+
+  void list_transfers() {
+    for (i64 i = 0; const Transfer& t : plan_.transfers) {
+      if (plan_.version < 2) throw Failure{"needs-version-2", t.buffer, t.start};
+      if (graph_.is_view(t.buffer) || graph_.is_source(t.buffer) || t.start < 0 ||
+          t.start > t.end || t.end > plan_.schedule.size() ||
+          (!t.to_device && !send_of_.emplace(t.buffer, i).second)) {
+        throw Failure{"impossible-transfer", t.buffer, t.start};
+      }
+      due_.emplace_back(t.start, t.to_device, kIssue, i);
+      due_.emplace_back(t.end, t.to_device, t.start < t.end ? kAwaitEarlier : kAwaitAtOnce, i++);
+    }
+    std::ranges::sort(due_);
+  }
+
+  // Issues and awaits what is due before this step, in one direction.
+  void serve_link(bool to_device) {
+    for (; next_due_ < due_.size(); ++next_due_) {
+      const auto [step, direction, phase, i] = due_[next_due_];
+      const bool awaited = phase != kIssue;
+      if (step != step_ || direction != to_device) break;
+      const Transfer& t = plan_.transfers[i];
+      Flight& flight = flights_[i];
+      if (!awaited) to_device ? find_target(t, i) : find_origin(t, flight);
+      const Value value{t.buffer, plan_.offset[flight.row], unplanned_.last[t.buffer]};
+      const Value half_written{value.storage, value.address, ~value.seed};
+      if (!awaited) {
+        to_device ? fill(half_written) : check(value);
+        flight.command = std::ssize(commands_);
+        if (real_copies_)
+          emit(to_device ? replay::kFetch : replay::kSend,
+               {t.buffer, value.address, Word(flight.host_address)});
+        continue;
+      }
+      if (real_copies_) {
+        emit(replay::kAwait, {t.buffer, value.address, Word(flight.command)});
+      } else if (to_device) {
+        check(half_written);
+        fill(value);
+      }
+      check(value);
+      flight.landed = true;
+    }
+  }
+
+  void find_origin(const Transfer& send, Flight& flight) {
+    for (i64 row = newest_[send.buffer]; row != kNone; row = older_[row]) {
+      if (plan_.end[row] < send.end) continue;
+      flight.row = row;
+      flight.host_address = std::exchange(host_top_, host_top_ + graph_.size[send.buffer]);
+      return;
+    }
+    throw Failure{"no-memory", send.buffer, step_};
+  }
+
+  void find_target(const Transfer& fetch, i64 index) {
+    const auto send = send_of_.find(fetch.buffer);
+    if (send == send_of_.end() || !flights_[send->second].landed) {
+      throw Failure{"not-on-host", fetch.buffer, step_};
+    }
+    Flight& flight = flights_[index];
+    for (i64 row = newest_[fetch.buffer]; row != kNone && plan_.start[row] == step_;
+         row = older_[row]) {
+      if (fetch_into_[row] == kNone) flight.row = row;
+    }
+    if (flight.row == kNone || plan_.end[flight.row] < fetch.end) {
+      throw Failure{"no-memory", fetch.buffer, step_};
+    }
+    fetch_into_[flight.row] = index;
+    flight.host_address = flights_[send->second].host_address;
+  }
+
+  bool is_arriving(i64 row) const {
+    return fetch_into_[row] != kNone && !flights_[fetch_into_[row]].landed;
+  }
 
   // The newest copy that is still held. A view that an operator made cannot move to a later one.
   Value find(i64 buffer, Word seed) {
@@ -106,16 +199,18 @@ class ScheduleWalk {
     if (graph_.external[storage] && made_by != kUnset) {
       return {storage, external_address_[storage], seed};
     }
+    bool in_flight = false;
     for (i64* link = &newest_[storage]; *link != kNone;) {
-      if (plan_.end[*link] <= step_) {
+      if (plan_.end[*link] <= std::min(step_, plan_.schedule.size() - 1)) {
         *link = older_[*link];
-      } else if (plan_.start[*link] > made_by) {
+      } else if (plan_.start[*link] > made_by || is_arriving(*link)) {
+        in_flight |= is_arriving(*link);
         link = &older_[*link];
       } else {
         return {storage, plan_.offset[*link], seed};
       }
     }
-    throw Loss{"no-memory", buffer, step_};
+    throw Failure{in_flight ? "in-flight" : "no-memory", buffer, step_};
   }
 
   void fill_sources(i64 op) {
@@ -136,6 +231,10 @@ class ScheduleWalk {
 
   void run(i64 op) {
     const bool repeat = last_run_[op] != kUnset;
+    // Random numbers come from one stream, and messages go in one sequence.
+    if (!repeat && graph_.keeps_sequence(op) && std::exchange(last_in_sequence_, op) > op) {
+      throw Failure{"out-of-sequence", kNone, step_};
+    }
     const bool updating = !repeat || !graph_.repeat_skips_updates[op];
     read_.clear();
     i64 position = graph_.inputs.offsets[op];
@@ -150,7 +249,8 @@ class ScheduleWalk {
     for (i64 output : graph_.outputs[op]) {
       if (graph_.is_view(output)) continue;
       const Value value = written_.emplace_back(find(output, unplanned_.written(op, output)));
-      if (plan_.start[newest_[output]] != step_) throw Loss{"no-memory", output, step_};
+      if (plan_.start[newest_[output]] != step_ || fetch_into_[newest_[output]] != kNone)
+        throw Failure{"no-memory", output, step_};
       if (graph_.overwrites[output] == kNone) continue;
       const i64 old = graph_.storage[graph_.overwrites[output]];
       if (!graph_.is_source(old)) forget_reads_of(old, value.address);
@@ -162,7 +262,9 @@ class ScheduleWalk {
       }
     }
 
-    // An operator that cannot be repeated, such as a random one, gives other bytes each time.
+    // An operator that cannot be repeated, such as a collective, gives other bytes each time.
+    if (repeat && !graph_.recomputable[op] && written_.empty())
+      throw Failure{"ran-twice", kNone, step_};
     const Word redrawn = repeat && !graph_.recomputable[op] ? step_ : 0;
     for (const Value& value : written_) fill({value.storage, value.address, value.seed + redrawn});
     for (const Value& value : written_) check(value);
@@ -180,10 +282,17 @@ class ScheduleWalk {
 
   const Graph& graph_;
   const PlanView& plan_;
+  const bool real_copies_;
   const UnplannedRun unplanned_;
   std::vector<i64> external_address_;
   std::vector<i64> newest_, older_;  // each storage's placements so far, as a linked list
+  std::vector<i64> fetch_into_;      // per placement, the transfer that fills it, or kNone
   std::vector<i64> last_run_;
+  std::vector<Flight> flights_;                        // per transfer
+  std::vector<std::tuple<i64, i64, Phase, i64>> due_;  // step, direction, phase, transfer
+  std::unordered_map<i64, i64> send_of_;               // per storage
+  std::size_t next_due_ = 0;
+  i64 host_top_ = 0, last_in_sequence_ = kNone;
   std::vector<i64> sources_, arrivals_, departures_;
   std::size_t arrived_ = 0, departed_ = 0;
   std::vector<Value> read_, written_;
@@ -193,8 +302,9 @@ class ScheduleWalk {
 
 }  // namespace
 
-void program_schedule(const Graph& graph, const PlanView& plan, const CommandSink& sink) {
-  Commands commands = ScheduleWalk(graph, plan).walk();
+void program_schedule(const Graph& graph, const PlanView& plan, bool real_copies,
+                      const CommandSink& sink) {
+  Commands commands = ScheduleWalk(graph, plan, real_copies).walk();
   sink(commands);
 }
 

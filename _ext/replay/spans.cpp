@@ -17,7 +17,7 @@ struct Spans {
 Spans spans_of_values(const Graph& graph, const PlanView& plan) {
   std::vector<i64> row_of = large_vector(graph.buffers(), kNone);
   for (i64 row = 0; row < plan.buffer.size(); ++row) {
-    if (row_of[plan.buffer[row]] != kNone) throw Loss{"placed-twice", plan.buffer[row]};
+    if (row_of[plan.buffer[row]] != kNone) throw Failure{"placed-twice", plan.buffer[row]};
     row_of[plan.buffer[row]] = row;
   }
   i64 finish = kUnset;
@@ -28,14 +28,15 @@ Spans spans_of_values(const Graph& graph, const PlanView& plan) {
   for (i64 b = 0; b < graph.buffers(); ++b) {
     const i64 storage = graph.storage[b], row = row_of[storage];
     if (graph.external[storage]) continue;
-    if (row == kNone) throw Loss{"no-memory", storage, graph.start[storage]};
+    if (row == kNone) throw Failure{"no-memory", storage, graph.start[storage]};
     if (graph.start[b] != kUnset) spans.from[row] = std::min(spans.from[row], graph.start[b]);
     spans.until[row] = std::max(spans.until[row], graph.keep[b] ? finish : graph.end[b]);
   }
   for (i64 row = 0; row < plan.buffer.size(); ++row) {
     if (plan.start[row] > spans.from[row])
-      throw Loss{"no-memory", plan.buffer[row], spans.from[row]};
-    if (plan.end[row] < spans.until[row]) throw Loss{"no-memory", plan.buffer[row], plan.end[row]};
+      throw Failure{"no-memory", plan.buffer[row], spans.from[row]};
+    if (plan.end[row] < spans.until[row])
+      throw Failure{"no-memory", plan.buffer[row], plan.end[row]};
   }
   return spans;
 }

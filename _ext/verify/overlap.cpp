@@ -79,6 +79,8 @@ i64 check_disjoint(const Graph& graph, const PlanView& plan, Column end) {
   const auto [rank, addresses] = rank_offsets(plan.offset);
   const auto size = [&](i64 row) { return graph.size[plan.buffer[row]]; };
   const auto top = [&](i64 row) { return plan.offset[row] + size(row); };
+  // A copy that is written over in the step that fetches it lies wholly under its successor.
+  const auto is_empty = [&](i64 row) { return size(row) == 0 || end[row] == plan.start[row]; };
 
   RankSet live(addresses);
   std::vector<i64> occupant = large_vector(addresses, kNone);
@@ -94,13 +96,13 @@ i64 check_disjoint(const Graph& graph, const PlanView& plan, Column end) {
   i64 load = 0, peak = 0, seen = 0;
   for (i64 row : order_by(plan.start)) {
     poll_interrupt(seen++);
-    for (; end[*death] <= plan.start[row]; ++death) {
-      if (size(*death) == 0) continue;
+    for (; death != deaths.end() && end[*death] <= plan.start[row]; ++death) {
+      if (is_empty(*death)) continue;
       live.erase(rank[*death]);
       occupant[rank[*death]] = kNone;
       load -= size(*death);
     }
-    if (size(row) == 0) continue;
+    if (is_empty(row)) continue;
     check_apart(row, rank[row]);
     for (bool above : {false, true}) check_apart(row, live.neighbour(rank[row], above));
     live.insert(rank[row]);

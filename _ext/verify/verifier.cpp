@@ -6,14 +6,12 @@
 #include "core/interrupt.hpp"
 #include "core/large.hpp"
 #include "core/sorting.hpp"
+#include "verify/order.hpp"
 #include "verify/overlap.hpp"
+#include "verify/transfers.hpp"
 
 namespace planner {
 namespace {
-
-void need(bool holds, const Fault& fault) {
-  if (!holds) throw fault;
-}
 
 class Verifier {
  public:
@@ -30,10 +28,15 @@ class Verifier {
     need(arena >= 0, {"external-left-out"});
     check_addresses(arena);
     group_by_buffer();
+    check_transfer_list(graph_, plan_);
     if (graph_.ops() == 0) {
       check_spans();
     } else {
       check_schedule();
+      check_sends();
+      check_finish();
+      verdict_.stall_cost = stall_cost(graph_, plan_);
+      verdict_.host_bytes = host_bytes(graph_, plan_);
     }
     verdict_.live_bytes = external_bytes + check_disjoint(graph_, plan_, end_);
     return verdict_;
@@ -92,6 +95,7 @@ class Verifier {
 
   void check_schedule() {
     check_first_runs();
+    mark_fetched();
     check_placement_counts();
     latest_end_.resize(rows_.size());
     for (i64 b = 0; b < graph_.buffers(); ++b) {
@@ -104,43 +108,87 @@ class Verifier {
       poll_interrupt(step);
       check_step(step);
     }
+  }
+
+  // What must be there at the finish outlasts even a fetch that is issued after the last step.
+  void check_finish() {
+    const auto survives = [&](i64 row) { return is_written(row, steps_) && end_[row] >= steps_; };
     for (i64 b = 0; b < graph_.buffers(); ++b) {
-      if (!graph_.keep[b]) continue;
-      const auto survives = [&](i64 row) { return end_[row] >= steps_; };
-      need(in_callers_memory(b) || std::ranges::any_of(copies_behind(b, steps_), survives),
-           {"not-kept", b});
+      const bool lasts = graph_.is_source(b) && graph_.source_end(b) >= graph_.ops();
+      if (!(graph_.keep[b] || lasts) || in_callers_memory(b)) continue;
+      const auto copies = copies_behind(b, steps_);
+      const auto row = std::find_if(copies.rbegin(), copies.rend(), survives);
+      need(row != copies.rend(), {"not-kept", b});
+      end_[*row] = std::max(end_[*row], steps_ + 1);
     }
   }
 
   void check_first_runs() {
     runs_.assign(graph_.ops(), 0);
+    first_run_.assign(graph_.ops(), kNone);
+    i64 started = 0;
     for (i64 step = 0; step < steps_; ++step) {
       const i64 op = plan_.schedule[step];
       need(op >= 0 && op < graph_.ops(), {"unknown-op", kNone, step});
-      need(op <= std::ssize(first_run_), {"out-of-order", kNone, step});
-      if (runs_[op]++ == 0) first_run_.push_back(step);
+      need(op <= started || plan_.version > 1, {"out-of-order", kNone, step});
+      if (runs_[op]++ == 0) first_run_[op] = step, ++started;
     }
-    need(std::ssize(first_run_) == graph_.ops(), {"ops-left-out"});
+    need(started == graph_.ops(), {"ops-left-out"});
+    if (plan_.version > 1) check_order(graph_, first_run_);
+  }
+
+  // Each fetch takes the first placement that starts with it and that no other fetch has taken.
+  void mark_fetched() {
+    fetched_at_ = large_vector(rows_.size(), kNone);
+    for (const Transfer& fetch : plan_.transfers) {
+      if (!fetch.to_device) continue;
+      const auto starting = std::ranges::equal_range(placements(fetch.buffer), fetch.start, {},
+                                                     [&](i64 row) { return plan_.start[row]; });
+      const auto row =
+          std::ranges::partition_point(starting, [&](i64 r) { return fetched_at_[r] != kNone; });
+      need(row != starting.end(), {"fetched-unplaced", fetch.buffer, fetch.start});
+      need(fetch.end <= plan_.end[*row], {"freed-in-flight", fetch.buffer, fetch.start});
+      fetched_at_[*row] = fetch.end;
+    }
+  }
+
+  // A fetched copy cannot be the one that is sent: it would be its own origin.
+  void check_sends() const {
+    for (const Transfer& send : plan_.transfers) {
+      if (send.to_device) continue;
+      const auto serves = [&](i64 row) {
+        return fetched_at_[row] == kNone && plan_.start[row] < send.start && send.end <= end_[row];
+      };
+      need(std::ranges::any_of(placements(send.buffer), serves),
+           {"sent-unheld", send.buffer, send.start});
+    }
   }
 
   void check_placement_counts() const {
+    // The first step of the operators from each one on, and the last of those up to each.
+    std::vector<i64> first_from(graph_.ops()), last_up_to(graph_.ops());
+    std::inclusive_scan(first_run_.rbegin(), first_run_.rend(), first_from.rbegin(),
+                        std::ranges::min);
+    std::inclusive_scan(first_run_.begin(), first_run_.end(), last_up_to.begin(), std::ranges::max);
     for (i64 b = 0; b < graph_.buffers(); ++b) {
       if (graph_.is_view(b)) continue;
       if (graph_.is_source(b)) {
         const i64 start = graph_.source_start(b), end = graph_.source_end(b);
-        check_covers(b, start < graph_.ops() ? first_run_[start] : steps_ - 1,
-                     end < graph_.ops() ? first_run_[end - 1] + 1 : steps_);
+        check_covers(b, start < graph_.ops() ? first_from[start] : steps_ - 1,
+                     end < graph_.ops() ? last_up_to[end - 1] + 1 : steps_);
         continue;
       }
       const i64 op = graph_.producer[b];
-      need(std::ssize(placements(b)) == runs_[op], {"not-placed-per-run", b});
-      i64 previous = kNone;
+      i64 previous = kNone, computed = 0;
       for (i64 row : placements(b)) {
+        if (fetched_at_[row] != kNone) continue;
         const i64 step = plan_.start[row];
         need(previous < step && step < steps_ && plan_.schedule[step] == op,
              {"not-placed-per-run", b});
         previous = step;
+        ++computed;
       }
+      need(computed == runs_[op], {"not-placed-per-run", b});
     }
   }
 
@@ -154,11 +202,24 @@ class Verifier {
   // The placements old enough to serve a read of `b` at `step`, whether still held or not.
   std::span<const i64> copies_behind(i64 b, i64 step) const {
     const i64 storage = graph_.storage[b];
-    i64 newest = graph_.is_source(storage) ? step : step - 1;
+    i64 newest = step;
     if (is_made_view(b)) newest = std::min(newest, last_run_[graph_.producer[b]]);
     const auto all = placements(storage);
     return {all.begin(),
             std::ranges::upper_bound(all, newest, {}, [&](i64 row) { return plan_.start[row]; })};
+  }
+
+  bool is_written(i64 row, i64 step) const {
+    if (fetched_at_[row] != kNone) return fetched_at_[row] <= step;
+    return plan_.start[row] < step || graph_.is_source(plan_.buffer[row]);
+  }
+
+  bool is_readable(i64 b, i64 step) const {
+    const auto copies = copies_behind(b, step);
+    for (auto row = copies.rbegin(); row != copies.rend() && latest_end_[*row] > step; ++row) {
+      if (is_written(*row, step) && plan_.end[*row] > step) return true;
+    }
+    return false;
   }
 
   void check_step(i64 step) {
@@ -172,9 +233,7 @@ class Verifier {
     }
     for (i64 input : graph_.inputs[op]) {
       if (repeat && std::ranges::count(graph_.updates[op], input)) continue;
-      const auto copies = copies_behind(input, step);
-      need(in_callers_memory(input) || (!copies.empty() && latest_end_[copies.back()] > step),
-           {"read-missing", input, step});
+      need(in_callers_memory(input) || is_readable(input, step), {"read-missing", input, step});
       need(updated_at_[graph_.storage[input]] < first_run_[op], {"read-changed", input, step});
     }
     if (!repeat) {
@@ -190,10 +249,11 @@ class Verifier {
   void allow_in_place(i64 output, i64 step) {
     const i64 target = graph_.overwrites[output];
     if (graph_.is_source(graph_.storage[target])) return;
-    const i64 offset = plan_.offset[copies_behind(output, step + 1).back()];
+    const i64 offset = plan_.offset[copies_behind(output, step).back()];
     const auto copies = copies_behind(target, step);
     for (auto old = copies.rbegin(); old != copies.rend() && latest_end_[*old] > step; ++old) {
-      if (plan_.end[*old] == step + 1 && plan_.offset[*old] == offset) end_[*old] = step;
+      const bool ends_here = is_written(*old, step) && plan_.end[*old] == step + 1;
+      if (ends_here && plan_.offset[*old] == offset) end_[*old] = step;
     }
   }
 
@@ -203,6 +263,7 @@ class Verifier {
   std::vector<i64> rows_, first_row_;
   std::vector<i64> end_;         // per placement, shortened where it is written over
   std::vector<i64> latest_end_;  // per placement, over it and the older ones of its buffer
+  std::vector<i64> fetched_at_;  // per placement: the step before which it arrives, or kNone
   std::vector<i64> runs_, first_run_, last_run_, updated_at_;
   Verdict verdict_;
 };

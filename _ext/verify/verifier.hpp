@@ -18,7 +18,13 @@ struct Verdict {
   i64 live_bytes = 0;
   i64 recompute_cost = 0;
   i64 recomputed_ops = 0;
+  i64 stall_cost = 0;
+  i64 host_bytes = 0;
 };
+
+inline void need(bool holds, const Fault& fault) {
+  if (!holds) throw fault;
+}
 
 Verdict verify(const Graph& graph, const PlanView& plan);
 

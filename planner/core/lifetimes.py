@@ -5,8 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from planner._native import lifetimes
-from planner.core.columns import NONE, Column, column
+from planner.core.columns import NONE, Column
 from planner.core.plan import Plan
+from planner.core.schedule import Schedule, ScheduleLike, is_reordered, transfer_table
 from planner.core.trace import Trace
 
 
@@ -44,12 +45,16 @@ class Lifetimes:
         self,
         trace: Trace,
         alignment: int,
-        schedule: Column | None = None,
+        schedule: ScheduleLike | None = None,
         as_recorded: bool = False,
     ) -> None:
         self.trace, self.alignment = trace, alignment
-        self.schedule = trace.recorded_schedule if schedule is None else column(schedule)
-        copies, blocks = lifetimes.copies_and_blocks(trace, self.schedule, alignment, as_recorded)
+        self._whole = Schedule.of(trace.recorded_schedule if schedule is None else schedule)
+        self.schedule = self._whole.steps
+        table = transfer_table(self._whole.transfers, trace.buffers.ids)
+        copies, blocks = lifetimes.copies_and_blocks(
+            trace, self.schedule, alignment, as_recorded, table
+        )
         self.buffer, self.start, self.end, self.block = copies
         self.blocks = Blocks(*blocks)
 
@@ -64,6 +69,7 @@ class Lifetimes:
 
     def plan_copies(self, offsets: Column) -> Plan:
         arena = int((offsets + self.blocks.size[self.block]).max(initial=0))
+        transfers = self._whole.transfers
         return Plan(
             trace=self.trace.digest,
             peak_bytes=arena + self.trace.external_bytes(self.alignment),
@@ -74,5 +80,8 @@ class Lifetimes:
             start=self.start,
             end=self.end,
             offset=offsets,
+            version=2 if transfers or is_reordered(self.schedule) else 1,
+            transfers=transfers,
+            link_bytes_per_second=self._whole.link_bytes_per_second if transfers else None,
             device=self.trace.device,
         )

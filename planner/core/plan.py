@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from planner.core.columns import Column, column
 from planner.core.errors import InputError, InvalidPlanError, quote
+from planner.core.schedule import Schedule, Transfer, is_reordered, transfer_table
 from planner.core.trace import Trace
 
 
@@ -30,9 +32,13 @@ class Plan:
     start: Column
     end: Column
     offset: Column
+    version: int = 1  # whose rules it follows: 2 allows reordered first runs and transfers
+    transfers: tuple[Transfer, ...] = ()
+    link_bytes_per_second: int | None = None
     device: str | None = None
     meta: Any = None
     placement_meta: Mapping[int, Any] = field(default_factory=dict)
+    transfer_meta: Mapping[int, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         for name in ("schedule", "buffer", "start", "end", "offset"):
@@ -43,6 +49,8 @@ class Plan:
             raise InvalidPlanError("a placement names no buffer")
         if not (0 < self.alignment <= 2**30 and 0 <= self.peak_bytes <= 2**62):
             raise InvalidPlanError("the plan's alignment or peak_bytes is out of range")
+        if self.transfers and not 0 < (self.link_bytes_per_second or 0) <= 2**62:
+            raise InvalidPlanError("a plan with transfers needs a positive link_bytes_per_second")
 
     def __repr__(self) -> str:
         return f"<Plan {self.strategy!r}: {self.peak_bytes} bytes, {len(self.buffer)} placements>"
@@ -50,6 +58,29 @@ class Plan:
     @property
     def placements(self) -> list[Placement]:
         return list(map(Placement._make, self.rows()))
+
+    @property
+    def reordered(self) -> bool:
+        """Whether first runs leave the recorded order."""
+        return is_reordered(self.schedule)
+
+    @property
+    def unplaced(self) -> Schedule:
+        """Its steps and transfers, without the addresses."""
+        return Schedule(self.schedule, self.transfers, self.link_bytes_per_second)
+
+    @cached_property
+    def transfer_table(self) -> Column:
+        return transfer_table(self.transfers, self.ids)
+
+    def require_recorded_order(self, consumer: str) -> None:
+        """For whatever follows the recorded program step by step, and copies nothing."""
+        if self.transfers or self.reordered:
+            does = "copies buffers to the host" if self.transfers else "reorders operators"
+            raise InputError(
+                f"{consumer} cannot follow this plan, which {does} (plan version 2); "
+                "make the plan with pack or remat, which keep the recorded order"
+            )
 
     def rows(self) -> Iterator[tuple[str, int, int, int]]:
         names = map(self.ids.__getitem__, self.buffer.tolist())

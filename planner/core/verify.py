@@ -22,9 +22,19 @@ _MESSAGES = {
     "schedule-without-ops": "the plan has a schedule, but the trace has no operators",
     "unknown-op": "{when} names an operator that the trace lacks",
     "out-of-order": "{when} runs before an earlier operator has run",
+    "sequence-broken": "{when} is random or runs once, and changes places with another such",
+    "crosses-update": "{when} changes places with an update or a reader of {buffer}",
+    "transfers-in-version-1": "the plan has transfers, which need version 2",
+    "not-transferable": "{buffer} is transferred, but only a computed storage can be",
+    "transfer-outside": "{buffer} is transferred outside the schedule, or ends before it starts",
+    "sent-twice": "{buffer} is sent to the host twice",
+    "sent-unheld": "{buffer} is sent to the host before {when}, but is not held until that ends",
+    "fetched-unsent": "{buffer} is fetched before {when}, when it is not yet on the host",
+    "fetched-unplaced": "{buffer} is fetched before {when}, but no placement starts there",
+    "freed-in-flight": "{buffer} is freed while its fetch, issued before {when}, is in flight",
     "ops-left-out": "the schedule leaves out operators",
     "repeats-run-once": "{when} repeats an operator that may run only once",
-    "cost-overflow": "the recompute cost overflows at {when}",
+    "cost-overflow": "the plan's time overflows at {when}",
     "read-missing": "{when} reads {buffer}, which is not in memory",
     "read-changed": "{when} recomputes from {buffer}, which has been updated since",
     "overlap": "{buffer} overlaps {other} at {when}",
@@ -39,6 +49,8 @@ class Figures:
     live_bytes: int
     recompute_cost: int
     recomputed_ops: int
+    stall_cost: int = 0  # nanoseconds that steps wait for transfers
+    host_bytes: int = 0  # the most that is on the host at once
 
 
 def verify(trace: Trace, plan: Plan) -> Figures:

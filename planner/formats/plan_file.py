@@ -2,7 +2,7 @@
 
 import csv
 import io
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 import numpy as np
@@ -10,12 +10,13 @@ import numpy as np
 from planner.core.columns import NONE, column
 from planner.core.errors import InputError
 from planner.core.plan import Plan
+from planner.core.schedule import Transfer
 from planner.core.text import csv_cell
 from planner.core.trace import Trace
 from planner.formats import typed_json
 from planner.formats.files import InputFile, StrPath, naming_file
 
-FORMAT, VERSION = "planner-plan", 1
+FORMAT, VERSION = "planner-plan", 2
 _CSV_COLUMNS = ("id", "lower", "upper", "size", "offset")
 
 Integer = Annotated[int, msgspec.Meta(ge=-(2**62), le=2**62)]
@@ -26,6 +27,14 @@ class PlacementRecord(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=
     start: Integer
     end: Integer
     offset: Integer
+    meta: Any = None
+
+
+class TransferRecord(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True, gc=False):
+    buffer: str
+    to: Literal["host", "device"]
+    start: Integer
+    end: Integer
     meta: Any = None
 
 
@@ -40,6 +49,8 @@ class PlanDocument(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     meta: Any = None
     schedule: list[Integer]
     placements: list[PlacementRecord]
+    link_bytes_per_second: Annotated[int, msgspec.Meta(ge=1, le=2**62)] | None = None
+    transfers: list[TransferRecord] = []
 
 
 def load_plan(path: StrPath) -> Plan:
@@ -49,7 +60,9 @@ def load_plan(path: StrPath) -> Plan:
         if data.startswith(",".join(_CSV_COLUMNS).encode()):
             raise InputError("a CSV plan has no schedule, so it cannot be read back; use JSON")
         document = typed_json.decode(data, PlanDocument, FORMAT, VERSION)
-    rows = document.placements
+        if document.transfers and document.link_bytes_per_second is None:
+            raise InputError('top level: "transfers" needs "link_bytes_per_second"')
+    rows, transfers = document.placements, document.transfers
     return Plan(
         trace=document.trace,
         strategy=document.strategy,
@@ -61,9 +74,13 @@ def load_plan(path: StrPath) -> Plan:
         start=column([row.start for row in rows]),
         end=column([row.end for row in rows]),
         offset=column([row.offset for row in rows]),
+        version=document.version,
+        transfers=tuple(Transfer(row.buffer, row.to, row.start, row.end) for row in transfers),
+        link_bytes_per_second=document.link_bytes_per_second,
         device=document.device,
         meta=document.meta,
         placement_meta={i: row.meta for i, row in enumerate(rows) if row.meta is not None},
+        transfer_meta={i: row.meta for i, row in enumerate(transfers) if row.meta is not None},
     )
 
 
@@ -71,9 +88,12 @@ def encode(plan: Plan) -> bytes:
     placements = [PlacementRecord(*row) for row in plan.rows()]
     for row, meta in plan.placement_meta.items():
         placements[row].meta = meta
+    transfers = [
+        TransferRecord(*row, plan.transfer_meta.get(i)) for i, row in enumerate(plan.transfers)
+    ]
     document = PlanDocument(
         format=FORMAT,
-        version=VERSION,
+        version=plan.version if transfers or plan.reordered else 1,
         trace=plan.trace,
         strategy=plan.strategy,
         device=plan.device,
@@ -82,8 +102,10 @@ def encode(plan: Plan) -> bytes:
         meta=plan.meta,
         schedule=plan.schedule.tolist(),
         placements=placements,
+        link_bytes_per_second=plan.link_bytes_per_second if transfers else None,
+        transfers=transfers,
     )
-    return typed_json.encode(document, tables=("placements",))
+    return typed_json.encode(document, tables=("placements", "transfers"))
 
 
 def encode_csv(trace: Trace, plan: Plan) -> bytes:
@@ -92,6 +114,7 @@ def encode_csv(trace: Trace, plan: Plan) -> bytes:
     A recomputed copy is named `id@step`. A buffer that is written over in place ends a step early,
     because the format has no way to let two rows share bytes.
     """
+    plan.require_recorded_order("a CSV file, which has no schedule,")
     plan = plan.bound_to(trace)
     buffers = trace.buffers
     rows = list(zip(plan.buffer.tolist(), plan.rows(), strict=True))

@@ -25,6 +25,8 @@ class Result:
     recompute_cost: int | None = None
     recompute_overhead: float | None = None
     recomputed_ops: int | None = None
+    stall_cost: int | None = None
+    host_bytes: int | None = None
     seconds: float
     target_bytes: int | None = None
     optimal: bool | None = None

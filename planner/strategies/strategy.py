@@ -21,6 +21,8 @@ class Request:
     time_limit: float | None = None  # seconds; the only way that the clock may affect a plan
     capacity: int | None = None  # the device's size, for allocator models
     separate_streams: bool = False
+    link: int | None = None  # bytes a second in each direction; None forbids offloading
+    host_budget: int | None = None  # the most bytes that may be on the host at once
 
     @property
     def arena_budget(self) -> int | None:
@@ -64,3 +66,4 @@ class Strategy:
     run: Callable[[Request, Any], Planned | Simulated]
     options: type[Options] = Options
     built_in: bool = True
+    reorders: bool = False  # its plans may be of version 2. It builds on remat, so start it last

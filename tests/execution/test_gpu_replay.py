@@ -2,6 +2,7 @@
 
 import ctypes
 import subprocess
+from functools import partial
 
 import numpy as np
 import pytest
@@ -11,7 +12,8 @@ from hypothesis import strategies as st
 from planner._native import replayer
 from planner.execution.replay import gpu_replay
 from planner.execution.replay.gpu_replay import Program
-from tests.support import generated, plans
+from tests.support import generated, plans, reordering
+from tests.support.lazy_cuda import LazyCuda
 from tests.support.plans import edited, lay_out
 from tests.support.traces import GiB, spans
 
@@ -43,19 +45,27 @@ def emulate(tmp_path_factory):
     )
     launch = ctypes.CDLL(str(library)).launch
 
-    def run(trace, plan, compact):
-        loss, fields = replayer.program(trace, plan, compact)
-        assert loss is None
+    def run(trace, plan, compact, eager_copies=False):
+        failure, fields = replayer.program(trace, plan, compact)
+        assert failure is None
         program = Program(fields)
         arena = np.zeros(program.arena_bytes + 8, np.uint8)
         outcome = np.array([0, gpu_replay.NO_FAILURE], np.uint64)
         arrays = arena, program.fields, program.first_chunk, outcome
         pointers = [ctypes.c_void_p(array.ctypes.data) for array in arrays]
-        for blocks, scalars in program.launches():
+        cuda = LazyCuda(eager_copies)
+        link = gpu_replay.Link(cuda, program, arena.ctypes.data)
+
+        def enqueue(blocks, scalars):
             assert {type(scalar) for scalar in scalars} == {np.uint64}
-            launch(blocks, gpu_replay.THREADS, *pointers, *map(ctypes.c_uint64, scalars))
+            arguments = *pointers, *map(ctypes.c_uint64, scalars)
+            cuda.compute.queue.append(partial(launch, blocks, gpu_replay.THREADS, *arguments))
+
+        program.run(enqueue, link)
+        cuda.compute.synchronize()
+        link.drain()
         assert not arena[program.arena_bytes :].any()
-        return program.loss(int(outcome[1]))
+        return program.failure(int(outcome[1]))
 
     return run
 
@@ -94,5 +104,15 @@ def test_kernel_arguments_hold_addresses_past_32_bits():
     program = Program(replayer.program(trace, lay_out(trace), False)[1])
     assert program.commands["address"].tolist() == [0, 3 * GiB, 6 * GiB] * 2
     assert program.arena_bytes == 9_663_676_416
-    blocks = [blocks for blocks, _ in program.launches()]
+    blocks = []
+    program.run(lambda count, _: blocks.append(count), None)
     assert blocks == [9 * GiB // (8 * gpu_replay.CHUNK_WORDS)] * 2
+
+
+@pytest.mark.parametrize("eager_copies", [False, True])
+def test_copies_on_their_own_streams_wait_for_the_right_events(emulate, eager_copies):
+    checked = 0
+    for trace, plan in reordering.valid_plans(range(150)):
+        assert emulate(trace, plan, False, eager_copies) is None
+        checked += len(plan.transfers)
+    assert checked > 100

@@ -18,6 +18,12 @@ Backend = Literal["auto", "gpu", "host"]
 _MESSAGES = {
     "wrong-bytes": "{buffer} holds the wrong bytes at {when}",
     "no-memory": "{buffer} is needed at {when}, but has no memory",
+    "in-flight": "{buffer} is read at {when}, while its copy from the host is in flight",
+    "not-on-host": "{buffer} is fetched before {when}, when it is not yet on the host",
+    "impossible-transfer": "{buffer} has a transfer that cannot be carried out",
+    "out-of-sequence": "{when} is random or runs once, and comes after a later one of those",
+    "ran-twice": "{when} has its effect a second time",
+    "needs-version-2": "the plan reorders or transfers at {when}, but is of version 1",
     "outside-arena": "{buffer} lies outside the arena",
     "not-placeable": "{buffer} is placed, but is a view or is external",
     "placed-twice": "{buffer} is placed twice",
@@ -59,22 +65,22 @@ def try_replay(
     picked = pick_backend(backend)
     plan = plan.bound_to(trace)
     run = run_on_gpu if picked == "gpu" else replayer.run_on_host
-    loss, whole = None, full_size or (full_size is None and picked == "gpu")
+    failure, whole = None, full_size or (full_size is None and picked == "gpu")
     if whole:
         try:
-            if picked == "host" and plan.peak_bytes > _host_memory():
+            if picked == "host" and plan.peak_bytes + _sent_bytes(trace, plan) > _host_memory():
                 raise MemoryError
-            loss = run(trace, plan, False)
+            failure = run(trace, plan, False)
         except MemoryError:
             if full_size:
                 size = format_bytes(plan.peak_bytes)
                 raise InputError(f"the {picked} has no room for an arena of {size}") from None
             whole = False
     # At full size a one-byte overlap goes unseen once in 256 times; compacted, it is a whole word.
-    loss = loss or run(trace, plan, True)
-    if loss is None:
+    failure = failure or run(trace, plan, True)
+    if failure is None:
         return Replay(picked, True, whole)
-    cause, buffer, step = loss
+    cause, buffer, step = failure
     reason = _MESSAGES[cause].format(
         buffer=quote(trace.buffers.ids[buffer]) if buffer >= 0 else None,
         when=describe_step(trace, plan, step),
@@ -93,6 +99,11 @@ def replay(
     if not outcome.ok:
         raise InvalidPlanError(f"{outcome}: {outcome.reason}")
     return outcome
+
+
+def _sent_bytes(trace: Trace, plan: Plan) -> int:
+    buffer, to_device = plan.transfer_table.reshape(-1, 4).T[:2]
+    return sum(trace.buffers.size[buffer[to_device == 0]].tolist())
 
 
 def _host_memory() -> int:

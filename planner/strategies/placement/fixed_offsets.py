@@ -1,13 +1,13 @@
 """For the packers that honour fixed offsets: whether those can be honoured at all."""
 
 from planner._native import packing
-from planner.core.columns import Column
 from planner.core.errors import NotApplicableError, quote
 from planner.core.lifetimes import Lifetimes
+from planner.core.schedule import ScheduleLike
 from planner.strategies.strategy import Request
 
 
-def placeable_lifetimes(request: Request, schedule: Column | None = None) -> Lifetimes:
+def placeable_lifetimes(request: Request, schedule: ScheduleLike | None = None) -> Lifetimes:
     """The schedule's lifetimes, unless two buffers are fixed to the same bytes at the same time."""
     lifetimes = Lifetimes(request.trace, request.alignment, schedule)
     blocks = lifetimes.blocks

@@ -9,6 +9,7 @@ from planner._native import lifetimes, packing
 from planner.core.columns import NONE, Column
 from planner.core.lifetimes import Blocks
 from planner.core.plan import Plan
+from planner.core.schedule import ScheduleLike
 from planner.core.units import MAX_BYTES
 from planner.strategies.options import Options
 from planner.strategies.placement.fixed_offsets import placeable_lifetimes
@@ -20,7 +21,9 @@ class PackOptions(Options, frozen=True, kw_only=True):
     effort: Annotated[float, msgspec.Meta(ge=0, le=1e6)] = 1
 
 
-def pack_schedule(request: Request, schedule: Column | None = None, effort: float = 1) -> Planned:
+def pack_schedule(
+    request: Request, schedule: ScheduleLike | None = None, effort: float = 1
+) -> Planned:
     """Lay out a schedule, stopping as soon as the arena fits the request's budget."""
     # Streams share the budget, so no one of them can tell when it has done enough.
     target = 0 if request.separate_streams else min(max(request.arena_budget or 0, 0), MAX_BYTES)
@@ -45,7 +48,7 @@ def _proof_covers(request: Request, plan: Plan) -> bool:
     if (trace.buffers.overwrites == NONE).all():
         return True
     arena = plan.peak_bytes - trace.external_bytes(unit)
-    return arena == lifetimes.peak(trace, plan.schedule, unit, False)
+    return arena == lifetimes.peak(trace, plan.schedule, unit, False, plan.transfer_table)
 
 
 def _run(request: Request, options: PackOptions) -> Planned:

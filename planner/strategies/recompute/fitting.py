@@ -7,8 +7,9 @@ from dataclasses import replace
 import numpy as np
 
 from planner._native import lifetimes
-from planner.core.columns import Column
 from planner.core.errors import BudgetError, NotApplicableError
+from planner.core.schedule import Schedule, ScheduleLike, transfer_table
+from planner.core.verify import verify
 from planner.strategies.placement.pack import pack_schedule
 from planner.strategies.recompute.floor import size_unit, target_bytes
 from planner.strategies.strategy import Planned, Request
@@ -40,9 +41,10 @@ def with_target(request: Request) -> Request:
     return replace(request, budget=target_bytes(request))
 
 
-def live_bytes(request: Request, schedule: Column) -> int:
-    trace, unit = request.trace, size_unit(request)
-    return lifetimes.peak(trace, schedule, unit, False) + trace.external_bytes(unit)
+def live_bytes(request: Request, schedule: ScheduleLike) -> int:
+    trace, unit, whole = request.trace, size_unit(request), Schedule.of(schedule)
+    transfers = transfer_table(whole.transfers, trace.buffers.ids)
+    return lifetimes.peak(trace, whole.steps, unit, False, transfers) + trace.external_bytes(unit)
 
 
 def best_of(request: Request, plans: list[Planned]) -> Planned:
@@ -52,13 +54,14 @@ def best_of(request: Request, plans: list[Planned]) -> Planned:
     def standing(planned: Planned) -> tuple[int, float]:
         plan = planned.plan
         on_arena = request.budget_on == "arena"
-        counted = plan.peak_bytes if on_arena else live_bytes(request, plan.schedule)
-        return max(counted, budget), request.trace.ops.cost[plan.schedule].sum(dtype=float)
+        counted = plan.peak_bytes if on_arena else live_bytes(request, plan.unplaced)
+        stall = verify(request.trace, plan).stall_cost if plan.transfers else 0
+        return max(counted, budget), request.trace.ops.cost[plan.schedule].sum(dtype=float) + stall
 
     return min(plans, key=standing)
 
 
-def fit(request: Request, within: Callable[[int], Column], tries: int = 6) -> Planned:
+def fit(request: Request, within: Callable[[int], ScheduleLike], tries: int = 6) -> Planned:
     """Pack `within(limit)`, lowering the limit on live bytes until the arena fits.
 
     Once one fits, the remaining tries look between it and the last that did not.
@@ -70,31 +73,32 @@ def fit(request: Request, within: Callable[[int], Column], tries: int = 6) -> Pl
         best = pack_schedule(aimed, within(budget), effort=0)
     else:
         best = best_of(aimed, _tighten(deadline, budget, within, tries))
-        schedule = best.plan.schedule
+        schedule = best.plan.unplaced
         if live_bytes(aimed, schedule) <= budget < best.plan.peak_bytes:
             best = pack_schedule(deadline.until(), schedule, _LAST_PACK_EFFORT)
     return Planned(best.plan, target_bytes=budget if request.budget is None else None)
 
 
 def _tighten(
-    deadline: Deadline, budget: int, within: Callable[[int], Column], tries: int
+    deadline: Deadline, budget: int, within: Callable[[int], ScheduleLike], tries: int
 ) -> list[Planned]:
     tried: list[Planned] = []
 
-    def packed(schedule: Column, live: int) -> Planned:
+    def packed(schedule: Schedule, live: int) -> Planned:
         for planned in tried:
-            if np.array_equal(planned.plan.schedule, schedule):
+            if planned.plan.unplaced.same_as(schedule):
                 return planned
         request = deadline.until()
         # Before anything is recomputed, `pack` gets its full chance.
-        effort = 1 if len(schedule) == len(request.trace.ops) else _PACK_EFFORT
+        as_recorded = schedule.same_as(Schedule(request.trace.recorded_schedule))
+        effort = 1 if as_recorded else _PACK_EFFORT
         tried.append(pack_schedule(request, schedule, effort if live <= budget else 0))
         return tried[-1]
 
     fitting, too_high, limit = 0, budget, budget
     for attempt in range(tries):
         try:
-            schedule = within(limit)
+            schedule = Schedule.of(within(limit))
             live = live_bytes(deadline.until(), schedule)
             excess = packed(schedule, live).plan.peak_bytes - budget
         except (BudgetError, NotApplicableError):

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from planner._native.recompute import Scheduler
 from planner.core.errors import quote
 from planner.core.units import format_bytes
+from planner.strategies.reuse import once
 from planner.strategies.strategy import Request
 
 
@@ -31,13 +32,17 @@ def target_bytes(request: Request) -> int:
     """The budget; without one, halfway between the least reached and no recomputation."""
     if request.budget is not None:
         return request.budget
-    least = scheduler_for(request).least_reached()
+    least = once(request, "least reached", lambda: scheduler_for(request).least_reached())
     return (least + request.trace.lower_bound_bytes(size_unit(request))) // 2
 
 
 def moment(request: Request, op: int) -> str:
-    names = request.trace.ops.names
-    return f"operator {op} ({quote(names[op])})" if op < len(names) else "the finish"
+    ops = request.trace.ops
+    if op >= len(ops):
+        return "the finish"
+    module = f" in {quote(ops.module[op], 200)}" if ops.module.get(op) else ""
+    line = f", from {quote(ops.line[op], 200)}" if ops.line.get(op) else ""
+    return f"operator {op} ({quote(ops.names[op])}{module}{line})"
 
 
 def explain_miss(request: Request) -> str:

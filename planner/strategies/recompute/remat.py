@@ -12,6 +12,7 @@ from planner.strategies.recompute.checkpoint import CheckpointOptions, plan_chec
 from planner.strategies.recompute.dtr import DtrOptions, plan_evictions
 from planner.strategies.recompute.fitting import Deadline, best_of, fit, with_target
 from planner.strategies.recompute.floor import scheduler_for, target_bytes
+from planner.strategies.reuse import once
 from planner.strategies.strategy import Planned, Request, Strategy
 
 _LONGEST_FOR_DTR = 20_000  # operators; its pass is quadratic
@@ -35,7 +36,11 @@ def _rivals(deadline: Deadline) -> list[Planned]:
     return plans
 
 
-def _run(request: Request, options: RematOptions) -> Planned:
+def plan_remat(request: Request, options: RematOptions) -> Planned:
+    return once(request, options, lambda: _search(request, options))
+
+
+def _search(request: Request, options: RematOptions) -> Planned:
     aimed = with_target(request)
     budget, deadline, scheduler = target_bytes(aimed), Deadline(aimed), scheduler_for(aimed)
     plans = _rivals(deadline)
@@ -58,6 +63,6 @@ REMAT = Strategy(
     "remat",
     "recompute",
     "A search for the least recomputation whose packed arena fits the budget.",
-    _run,
+    plan_remat,
     RematOptions,
 )

@@ -21,7 +21,7 @@ extern "C" __global__ void run_commands(unsigned char* arena, const replay::Comm
   const Word words = replay::word_count(command);
   const Word end = begin + chunk_words < words ? begin + chunk_words : words;
 
-  if (command.fills) {
+  if (command.action == replay::kFill) {
     const Word drift = outcome->drift;
     for (Word i = begin + threadIdx.x; i < end; i += blockDim.x) {
       replay::fill_word(arena, command, i, drift);

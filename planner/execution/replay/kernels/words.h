@@ -13,9 +13,12 @@ namespace replay {
 
 typedef unsigned long long Word;
 
-// Fill `size` bytes at `address` with the pattern of `seed`, or check that they hold it.
+enum Action : Word { kCheck, kFill, kSend, kFetch, kAwait };
+
+// Check that `size` bytes at `address` hold the pattern of `seed`, or fill them with it. A send or
+// a fetch copies them to or from the host address `seed`. An await waits for command number `seed`.
 struct Command {
-  Word fills, address, size, seed;
+  Word action, address, size, seed;
   long long buffer, step;  // only for the message
 };
 
