@@ -294,3 +294,16 @@ def test_a_fresh_recording_agrees_with_the_tape(tmp_path, device):
     assert {op.name for op in ops if op.repeat_skips_updates} == {"batch_norm"}
     plan = planner.solve(bare, "dtr-online", "70%", budget_on="live")
     assert planner.verify(bare, plan).recomputed_ops > 0
+
+
+@pytest.mark.parametrize(("length", "warned"), [(4096, False), (4097, True)])
+def test_a_list_that_pytorch_cut_off_gets_a_note(load, length, warned):
+    tensors = [tensor(storage + 1) for storage in range(length)]
+    content = document(node("aten::_foreach_zero_(Tensor(a!)[] self)", [tensors]))
+    content["nodes"][0]["inputs"]["types"] = ["GenericList[Tensor(float)]"]
+    assert any("may be too low" in note for note in load(content).notes) == warned
+
+
+def test_a_label_with_unescaped_quotes(load):
+    text = json.dumps(document(node("LABEL", [], [], unary(tensor(1), tensor(2)))))
+    assert load(text.replace("LABEL", 'step "one"').encode()).digest == load(text.encode()).digest

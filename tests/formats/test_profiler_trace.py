@@ -143,3 +143,19 @@ def test_a_fresh_gpu_recording_has_pytorchs_own_peak(tmp_path):
     profiler.export_chrome_trace(str(tmp_path / "profile.json"))
     trace = planner.load(tmp_path / "profile.json")
     assert (trace.device, trace.live_bytes) == ("cuda:0", torch.cuda.max_memory_allocated())
+
+
+@pytest.mark.parametrize("name", ['read "a", "b"', r"C:\users\me\net.py(3): forward", "a\tb"])
+def test_names_as_pytorch_writes_them_unescaped(load, name):
+    events = [{"ph": "X", "name": "NAME", "ts": 0}, change(1, 8, 1), change(2, -8, 1)]
+    text = json.dumps({"traceEvents": events}, indent=1).replace("NAME", name)
+    trace = load(text.encode())
+    assert (rows(trace), "repaired" in trace.notes[0]) == ([("b0", 8, 1, 2)], True)
+    with pytest.raises(planner.InputError, match="JSON"):
+        load(text[:-40].encode())
+
+
+def test_a_damaged_number_is_not_repaired(load):
+    text = json.dumps({"traceEvents": [change(1, 4096, 1)]})
+    with pytest.raises(planner.InputError, match="invalid JSON"):
+        load(text.replace("4096", "40x96").encode())

@@ -1,5 +1,7 @@
 import gzip
 import json
+import pickle
+import pickletools
 
 import numpy as np
 import pytest
@@ -237,3 +239,27 @@ def test_values_that_span_two_chunks_are_read_whole(tmp_path):
     trace = planner.load(path)
     assert [frame.file for frame in trace.history.frames] == names
     assert trace.buffers.size.tolist() == [2**40 + n for n in range(10)]
+
+
+@pytest.mark.parametrize("top", [0xFF00 << 48, 2**63, (0xFF00 << 48) - 2**64, -(2**63)])
+def test_addresses_with_the_top_bit_set(tmp_path, top):
+    contents = mid_run()
+    expected = planner.load(written(tmp_path, contents))
+    [only] = contents["segments"]
+    for row in [*contents["device_traces"][0], only, *only["blocks"]]:
+        row["addr" if "addr" in row else "address"] += top
+    trace = planner.load(written(tmp_path, contents))
+    assert (trace.digest, trace.history.reserved.tolist()) == (expected.digest, [20 * MiB])
+    assert planner.explain(trace).reproduced == planner.explain(expected).reproduced
+
+
+def test_a_list_that_is_pickled_in_one_batch(tmp_path):
+    """As PyTorch's C++ pickler writes it. Entries that are no events keep the test short."""
+    contents = mid_run()
+    contents["device_traces"][0].append({"action": "snapshot"})
+    data = pickle.dumps(contents, protocol=2)
+    opcodes = list(pickletools.genops(data))
+    end = max(at for opcode, _, at in opcodes if opcode.name == "APPENDS")
+    (tmp_path / "long").write_bytes(data[:end] + pickle.DUP * 1_100_000 + data[end:])
+    trace = planner.load(tmp_path / "long")
+    assert (trace.history.finish, trace.live_bytes) == (1_100_005, 7 * MiB)
