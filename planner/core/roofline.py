@@ -1,6 +1,6 @@
-"""The cost of an operator that could not be timed."""
+"""The cost of an operator that was imported or derived without a time."""
 
-# A round-numbered data-centre GPU. Planners depend only on the ratios.
+# A round-numbered data-centre GPU. A digest covers costs, so saved plans rely on these figures.
 _FLOPS_PER_NS = 100_000
 _BYTES_PER_NS = 2_000
 _LAUNCH_NS = 3_000

@@ -133,11 +133,11 @@ NORM = "aten::batch_norm(Tensor input, Tensor? running_mean, bool training=False
         (NORM, False, True, 0, False),
         ("aten::add(Tensor self, *, Tensor(a!) out, int[2] a=[1, 1])", 0, True, 1, False),
         ("aten::t_(Tensor self, Tensor(a!) other, int n)", 0, True, 0, False),
-        ("aten::noise(Tensor a, Tensor b, Generator? generator=None)", 0, False, 0, False),
-        ("aten::attend(Tensor q, Tensor k, float dropout_p=0.)", 0.1, False, 0, False),
+        ("aten::noise(Tensor a, Tensor b, Generator? generator=None)", 0, "random", 0, False),
+        ("aten::attend(Tensor q, Tensor k, float dropout_p=0.)", 0.1, "random", 0, False),
         ("aten::attend(Tensor q, Tensor k, float dropout_p=0.)", 0.0, True, 0, False),
         ("aten::native_dropout(Tensor a, Tensor b, bool? train)", False, True, 0, False),
-        ("aten::native_dropout(Tensor a, Tensor b, float p)", 0.5, False, 0, False),
+        ("aten::native_dropout(Tensor a, Tensor b, float p)", 0.5, "random", 0, False),
         ("c10d::allreduce_(Tensor a, Tensor b, int n)", 0, False, 2, False),
         ("mine::fused(Tensor a, Tensor b, int n)", 0, False, 0, False),
         ("triton_fused_0", 0, False, 2, False),
@@ -146,7 +146,8 @@ NORM = "aten::batch_norm(Tensor input, Tensor? running_mean, bool training=False
 def test_what_may_be_repeated(load, signature, last, recomputable, updates, skips):
     call = node(signature, [tensor(1), tensor(2), last], [tensor(3)])
     _, [op] = records(load(document(call)))
-    found = op.recomputable, len(op.updates), op.repeat_skips_updates
+    repeatable = "random" if op.recomputable and op.random else op.recomputable
+    found = repeatable, len(op.updates), op.repeat_skips_updates
     assert found == (recomputable, updates, skips)
 
 
@@ -285,12 +286,14 @@ def test_a_fresh_recording_agrees_with_the_tape(tmp_path, device):
 
     trace = planner.load(tmp_path / "et.json")
     assert (trace.device, trace.source["costs"]) == (device, "measured"), trace.notes
-    # The tape cannot see inside an operator, so it has no scratch memory.
-    results = trace.buffers.size * (trace.buffers.kind != KINDS.index("workspace"))
-    bare = replace(trace, buffers=replace(trace.buffers, size=results))
-    assert bare.live_bytes == pytest.approx(tape.trace.lower_bound_bytes(1), rel=0.02)
+    # An execution trace shows only those workspaces that are tensors.
+    bare, taped = (
+        replace(t, buffers=replace(b, size=b.size * (b.kind != KINDS.index("workspace"))))
+        for t, b in ((trace, trace.buffers), (tape.trace, tape.trace.buffers))
+    )
+    assert bare.live_bytes == pytest.approx(taped.lower_bound_bytes(1), rel=0.02)
     _, ops = records(trace)
-    assert [op.name for op in ops if not op.recomputable] == ["dropout"]
+    assert [op.name for op in ops if op.random] == ["dropout"]
     assert {op.name for op in ops if op.repeat_skips_updates} == {"batch_norm"}
     plan = planner.solve(bare, "dtr-online", "70%", budget_on="live")
     assert planner.verify(bare, plan).recomputed_ops > 0

@@ -77,7 +77,7 @@ def test_a_write_to_a_slice_makes_a_version_of_the_whole_storage():
     recording = Recording(code, torch.ones(256))
     old, new = recording.output("add"), recording.output("relu_")
     assert (new.size, new.overwrites) == (1024, old.id)
-    assert recording.op("relu_").inputs == [old.id, recording.output("split").id]
+    assert recording.op("relu_").inputs == [recording.output("split").id, old.id]
     right = recording.buffers[recording.op("mul").inputs[0]]
     assert (right.view_of, right.view_offset, right.view_size) == (new.id, 512, 512)
     assert not any(right.id in op.outputs for op in recording.ops)
@@ -107,7 +107,8 @@ def test_a_training_step(device):
     norm = recording.op("batch_norm")
     assert len(norm.updates) == 2
     assert norm.repeat_skips_updates
-    assert not recording.op("bernoulli_" if device == "cpu" else "dropout").recomputable
+    dropout = recording.op("bernoulli_" if device == "cpu" else "dropout")
+    assert (dropout.random, dropout.recomputable) == (True, True)
     assert len(recording.ops[-1].updates) == 6
     assert not recording.ops[-1].repeat_skips_updates
 
@@ -155,14 +156,12 @@ def test_what_backward_needs():
     assert recording.buffers[weight].kind == "parameter"
 
 
-@pytest.mark.parametrize(("dropout", "repeatable"), [(0.0, True), (0.5, False)])
-def test_attention_is_random_only_with_dropout(dropout, repeatable):
+@pytest.mark.parametrize("dropout", [0.0, 0.5])
+def test_attention_is_random_only_with_dropout(dropout):
     def attend(q):
         return functional.scaled_dot_product_attention(q, q, q, dropout_p=dropout)
 
-    assert (
-        all(op.recomputable for op in Recording(attend, torch.ones(1, 2, 8, 8)).ops) == repeatable
-    )
+    assert any(op.random for op in Recording(attend, torch.ones(1, 2, 8, 8)).ops) == bool(dropout)
 
 
 def test_fake_and_meta_tensors_give_the_real_peak():
@@ -178,11 +177,15 @@ def test_fake_and_meta_tensors_give_the_real_peak():
     assert peaks == [(peaks[0][0], costs) for costs in ("measured", "estimated", "estimated")]
 
 
-def test_estimates_follow_flops_and_bytes():
+@pytest.mark.parametrize(
+    ("gpu", "tflops", "bandwidth"), [(None, 989, 3350), ("RTX 4090", 165, 1008)]
+)
+def test_estimates_follow_the_cards_flops_and_bandwidth(gpu, tflops, bandwidth):
     with FakeTensorMode():
-        recording = Recording(lambda x: (x @ x).relu(), torch.empty(100_000, 100_000))
-    assert recording.op("mm").cost == pytest.approx(2e15 / 1e5, rel=1e-3)
-    assert recording.op("relu").cost == pytest.approx(8e10 / 2e3, rel=1e-3)
+        x = torch.empty(100_000, 100_000, dtype=torch.bfloat16)
+        recording = Recording(lambda: (x @ x).relu(), gpu=gpu)
+    assert 0.5 < 2e15 / recording.op("mm").cost / (tflops * 1000) < 1
+    assert 0.5 < 4e10 / recording.op("relu").cost / bandwidth < 1
     assert recording.trace.source["device"] == "fake tensors (cpu)"
 
 

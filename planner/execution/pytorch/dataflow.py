@@ -16,8 +16,8 @@ from planner.core.trace import Trace
 from planner.core.units import round_up
 from planner.execution.pytorch.rehearsal import Action, Rehearsal
 from planner.recording.pytorch.call_log import Storage
-from planner.recording.pytorch.tape import describe_source
-from planner.recording.pytorch.versions import ALIGNMENT
+from planner.recording.pytorch.finishing import describe_source
+from planner.recording.pytorch.restating import ALIGNMENT
 
 _SCALAR_BYTES = 16  # never planned: a loss or a count is often kept on some calls only
 _SMALL_SHARE = 0.002

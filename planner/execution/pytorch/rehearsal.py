@@ -17,8 +17,14 @@ from planner.execution.pytorch.spilling import Spiller
 from planner.execution.pytorch.stand_ins import WRITABLE_ACCESS, watching_direct_reads
 from planner.execution.pytorch.trial import Trial, try_out
 from planner.recording.pytorch.call_log import Call, Operand, Storage
-from planner.recording.pytorch.operators import Arguments, Keywords, Operator, tensors_in
-from planner.recording.pytorch.recorder import Recorder, dense_parts
+from planner.recording.pytorch.operators import (
+    Arguments,
+    Keywords,
+    Operator,
+    dense_parts,
+    tensors_in,
+)
+from planner.recording.pytorch.recorder import Recorder
 
 NEEDS_DATA = "optimize runs real operators; plan fake or meta tensors with a Tape"
 

@@ -20,7 +20,8 @@ from planner.execution.pytorch.rehearsal import NEEDS_DATA, Rehearsal
 from planner.execution.pytorch.runner import Runner
 from planner.execution.pytorch.snapshot import Snapshot
 from planner.execution.pytorch.trial import Trial
-from planner.recording.pytorch.interception import Interceptor, faking
+from planner.pytorch_internals.dispatch import faking
+from planner.recording.pytorch.interception import Interceptor
 from planner.recording.pytorch.operators import Arguments, Keywords
 
 _MOST_PROGRAMS = 32

@@ -30,8 +30,13 @@ from planner.execution.pytorch.rehearsal import Action
 from planner.execution.pytorch.stand_ins import is_refusal, seal, watching_direct_reads
 from planner.recording.pytorch.call_log import Call, Storage
 from planner.recording.pytorch.interception import Interceptor
-from planner.recording.pytorch.operators import Arguments, Keywords, Operator, tensors_in
-from planner.recording.pytorch.recorder import dense_parts
+from planner.recording.pytorch.operators import (
+    Arguments,
+    Keywords,
+    Operator,
+    dense_parts,
+    tensors_in,
+)
 
 _FAILED = "failed, and the plan cannot go on without it"
 _NEEDS_ADDRESS = (

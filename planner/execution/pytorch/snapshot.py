@@ -19,7 +19,7 @@ import torch
 from torch.nn.modules.lazy import LazyModuleMixin
 
 from planner.execution.pytorch.operands import allocate
-from planner.recording.pytorch.recorder import dense_parts
+from planner.recording.pytorch.operators import dense_parts
 
 _TRAINING_STATE = (
     torch.nn.Module,

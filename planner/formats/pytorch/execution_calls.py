@@ -53,6 +53,23 @@ class Operand(NamedTuple):
     storage: Storage
     tensor: Tensor
 
+    @property
+    def span(self) -> tuple[int, int]:
+        start = self.tensor.offset * self.tensor.element_bytes
+        return start, self.tensor.end - start
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.tensor.shape
+
+    @property
+    def strides(self) -> tuple[int, ...] | None:
+        return self.tensor.strides
+
+    @property
+    def dtype(self) -> None:
+        return None
+
 
 @dataclass(eq=False)
 class Call:
@@ -62,7 +79,9 @@ class Call:
     outputs: list[Operand] = field(default_factory=list)
     created: list[Storage] = field(default_factory=list)
     written: dict[Storage, bool] = field(default_factory=dict)  # True: as running statistics only
-    runs_once: bool = False
+    opaque: bool = False
+    random: bool = False
+    phase: str = "forward"
 
     def results(self) -> list[Storage]:
         """What it made, apart from its temporaries."""
@@ -108,7 +127,8 @@ class _Follower:
         for tensor in statistics + effects.written(node):
             if (storage := storage_of[tensor]).maker is not call:
                 call.written[storage] = call.written.get(storage, True) and tensor in statistics
-        call.runs_once |= effects.runs_once(node)
+        call.opaque |= effects.is_opaque(node)
+        call.random |= effects.is_random(node)
         return inputs
 
     def _input(self, call: Call, node: Node, tensor: Tensor) -> Operand:
@@ -163,6 +183,8 @@ class _Follower:
     def _label(self, call: Call, labels: tuple[str, ...]) -> None:
         """Kinds, from the labels that PyTorch puts around its operators."""
         in_optimizer = "Optimizer.step" in labels
+        if in_optimizer or _BACKWARD in labels:
+            call.phase = "backward" if _BACKWARD in labels else "optimizer"
         for storage in call.created:
             if in_optimizer:
                 storage.lasting = call.node.name.startswith(_STATE_MAKERS)

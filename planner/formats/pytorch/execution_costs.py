@@ -5,12 +5,12 @@ from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterator
 from difflib import SequenceMatcher
-from math import prod
 from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
 
+from planner.core import aten
 from planner.core.errors import InputError
 from planner.core.roofline import estimate_ns
 from planner.formats.devices import HOST
@@ -21,7 +21,6 @@ from planner.formats.pytorch.execution_nodes import Node, Recording
 
 _FILES_LOOKED_AT = 64
 _LEAST_JOINED = 0.95  # the two recorders start and stop a few operators apart
-_MATRIX_PRODUCTS = ("aten::mm", "aten::addmm", "aten::bmm", "aten::baddbmm")
 
 
 class Costs(NamedTuple):
@@ -65,22 +64,9 @@ def _estimate(call: Call) -> int:
 
 
 def _flops(node: Node) -> int:
-    inputs, outputs = node.inputs, node.outputs
-    if len(inputs) < 2 or not outputs:
-        return 0
-    if node.name in _MATRIX_PRODUCTS:
-        return 2 * outputs[0].elements * prod(inputs[-2].shape[-1:])
-    if node.name == "aten::convolution":
-        dense = inputs[0] if node.value("transposed") is True else outputs[0]
-        return 2 * dense.elements * prod(inputs[1].shape[1:])
-    if node.name == "aten::convolution_backward" and len(inputs) > 2:
-        dense = inputs[1] if node.value("transposed") is True else inputs[0]
-        return 4 * dense.elements * prod(inputs[2].shape[1:])
-    if node.name.startswith("aten::_scaled_dot_product") and "math" not in node.name:
-        backward = node.name.endswith("backward") and len(inputs) > 2
-        query, key = inputs[backward : backward + 2]
-        return (10 if backward else 4) * query.elements * prod(key.shape[-2:-1])
-    return 0
+    inputs, outputs = ([t.shape for t in tensors] for tensors in (node.inputs, node.outputs))
+    transposed = node.value("transposed") is True
+    return aten.flops(node.name.removeprefix("aten::"), inputs, outputs, transposed)
 
 
 def _companions(file: InputFile, recording: Recording) -> Iterator[tuple[InputFile, bool]]:

@@ -1,11 +1,12 @@
 """What a PyTorch program did, before it is restated as a trace. It refers to no tensor."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from planner.recording.pytorch.operators import Operator
+from planner.recording.pytorch.sites import Site
 
 
 @dataclass(eq=False, slots=True)
@@ -45,7 +46,12 @@ class Call:
     outputs: list[Operand]
     created: list[Storage]
     random: bool
+    site: Site
+    phase: str
+    arguments: dict[str, Any]  # by name, with an `Operand` for each tensor
     cost: int = 0
+    workspace: int = 0  # the most bytes that it took and freed inside itself
+    allocated: int = 0  # what a GPU's allocator held just after it
     differentiable: list[Operand] = field(default_factory=list)
     saved: list[Operand] = field(default_factory=list)  # for its backward
 
@@ -59,6 +65,7 @@ class CallLog:
     calls: list[Call] = field(default_factory=list)
     storages: list[Storage] = field(default_factory=list)
     estimated: bool = False  # whether the tensors had no data, so that nothing could be timed
+    notes: list[str] = field(default_factory=list)
 
     def bytes_by_device(self) -> dict[torch.device, int]:
         totals: dict[torch.device, int] = {}

@@ -1,49 +1,22 @@
 """What a PyTorch operator does to its operands, from its schema and where the schema is silent."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cache
+from itertools import filterfalse
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
+from torch.nn.parameter import is_lazy
+
+from planner.core import aten
+from planner.pytorch_internals.dispatch import OpOverload, has_kernel, schema_of, sparse_parts
 
 Arguments = Sequence[Any]
 Keywords = Mapping[str, Any]
 
 _SEQUENCES = (list, tuple)
 _SCALARS = {int, float, bool, type(None)}  # `isinstance` is slow to say that one is no tensor
-_STATISTICS = ("running_mean", "running_var")
-# Their outputs do not depend on the running statistics that they write in training.
-_BATCH_NORMS = {
-    "native_batch_norm",
-    "cudnn_batch_norm",
-    "miopen_batch_norm",
-    "_native_batch_norm_legit",
-    "_batch_norm_with_update",
-    "batch_norm_update_stats",
-    "batch_norm_gather_stats",
-    "batch_norm_gather_stats_with_counts",
-}
-# Element-wise, though PyTorch does not tag all their forms so.
-_UNTAGGED_ELEMENTWISE = {
-    "elu",
-    "gelu",
-    "hardsigmoid",
-    "hardswish",
-    "hardtanh",
-    "leaky_relu",
-    "mish",
-    "softplus",
-    "threshold",
-}
-_UNMARKED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}
-
-
-def _has_kernel(function: OpOverload, key: str) -> bool:
-    return torch._C._dispatch_has_kernel(function._name) and (
-        torch._C._dispatch_has_kernel_for_dispatch_key(function._name, key)
-    )
 
 
 def tensors_in(values: Iterable[Any]) -> list[torch.Tensor]:
@@ -59,6 +32,17 @@ def tensors_in(values: Iterable[Any]) -> list[torch.Tensor]:
     return found
 
 
+def dense_parts(tensors: Iterable[torch.Tensor]) -> Iterator[torch.Tensor]:
+    """The tensors that hold these ones' bytes."""
+    for tensor in filterfalse(is_lazy, tensors):
+        if tensor.is_nested:
+            yield tensor.values()
+        elif tensor.layout == torch.strided:
+            yield tensor
+        else:
+            yield from sparse_parts(tensor)
+
+
 def _holds_no_tensor(argument: Any) -> bool:
     return bool(re.fullmatch(r"(Optional\[|List\[)*(int|float|bool|number)\]*", str(argument.type)))
 
@@ -67,22 +51,21 @@ class Operator:
     """The facts about one overload. Get it from `describe`."""
 
     def __init__(self, function: OpOverload) -> None:
-        schema, tags = function._schema, function.tags
+        schema, tags = schema_of(function), function.tags
         self.function = function
         self.is_builtin = function.namespace == "aten"
         self.name: str = schema.name.removeprefix("aten::")
+        self.overload: str | None = schema.overload_name or None
         self.is_bookkeeping = function.namespace in ("profiler", "prim")
-        self.is_composite = _has_kernel(function, "CompositeImplicitAutograd") and not any(
-            _has_kernel(function, key) for key in ("CPU", "CUDA", "CompositeExplicitAutograd")
+        self.is_composite = has_kernel(function, "CompositeImplicitAutograd") and not any(
+            has_kernel(function, key) for key in ("CPU", "CUDA", "CompositeExplicitAutograd")
         )
         self.is_view = self.is_builtin and (
-            function.is_view or torch.Tag.inplace_view in tags or self.name in _UNMARKED_VIEWS
+            function.is_view or torch.Tag.inplace_view in tags or self.name in aten.UNMARKED_VIEWS
         )
-        self.is_batch_norm = self.name in _BATCH_NORMS
+        self.is_batch_norm = self.is_builtin and aten.is_batch_norm(self.name)
         self.is_collective = "c10d" in function.namespace
-        self.is_elementwise = (
-            torch.Tag.pointwise in tags or self.name.rstrip("_") in _UNTAGGED_ELEMENTWISE
-        )
+        self.is_elementwise = torch.Tag.pointwise in tags or aten.is_elementwise(self.name)
         self._is_seeded = torch.Tag.nondeterministic_seeded in tags
         self._positions = {argument.name: at for at, argument in enumerate(schema.arguments)}
         self._defaults = {argument.name: argument.default_value for argument in schema.arguments}
@@ -114,16 +97,23 @@ class Operator:
         if not (names or self.is_batch_norm):
             return []
         if self.is_batch_norm and self.argument("training", args, kwargs) is not False:
-            names = list(dict.fromkeys([*names, *_STATISTICS])) if names else _STATISTICS
+            names = (
+                list(dict.fromkeys([*names, *aten.RUNNING_STATISTICS]))
+                if names
+                else aten.RUNNING_STATISTICS
+            )
         elif self.is_batch_norm:
-            names = [name for name in names if name not in _STATISTICS]
+            names = [name for name in names if name not in aten.RUNNING_STATISTICS]
         return tensors_in([self.argument(name, args, kwargs) for name in names])
 
     def is_random(self, args: Arguments, kwargs: Keywords) -> bool:
-        """Attention and recurrent layers are tagged as random even with their dropout off."""
-        return self._is_seeded and not any(
-            self.argument(name, args, kwargs) == 0 for name in ("dropout_p", "dropout", "train")
+        return self._is_seeded and aten.draws_random(
+            self.name, True, lambda name: self.argument(name, args, kwargs)
         )
+
+    def given(self, args: Arguments, kwargs: Keywords) -> dict[str, Any]:
+        """The arguments by name. The dispatcher has already dropped trailing defaults."""
+        return dict(zip(self._positions, args, strict=False), **kwargs)
 
 
 describe = cache(Operator)

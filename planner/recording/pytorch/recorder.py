@@ -2,140 +2,186 @@
 
 import weakref
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
-from functools import cache
-from itertools import filterfalse
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensor
 from torch.nn.modules.module import register_module_forward_hook
-from torch.nn.parameter import is_lazy
 from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
 )
 
-from planner.recording.pytorch import costs
+from planner.pytorch_internals import autograd, dispatch
+from planner.recording.pytorch import meters
 from planner.recording.pytorch.call_log import Call, CallLog, Operand, Storage
-from planner.recording.pytorch.interception import Interceptor, faking
-from planner.recording.pytorch.operators import Arguments, Keywords, Operator, tensors_in
+from planner.recording.pytorch.interception import Interceptor
+from planner.recording.pytorch.operators import (
+    Arguments,
+    Keywords,
+    Operator,
+    dense_parts,
+    tensors_in,
+)
+from planner.recording.pytorch.shared_context import SharedContext
+from planner.recording.pytorch.sites import Sites, frames
 
-_SPARSE_PARTS = {
-    torch.sparse_coo: ("_indices", "_values"),
-    torch.sparse_csr: ("crow_indices", "col_indices", "values"),
-    torch.sparse_bsr: ("crow_indices", "col_indices", "values"),
-    torch.sparse_csc: ("ccol_indices", "row_indices", "values"),
-    torch.sparse_bsc: ("ccol_indices", "row_indices", "values"),
-}
-
-
-def dense_parts(tensors: Iterable[torch.Tensor]) -> Iterator[torch.Tensor]:
-    for tensor in filterfalse(is_lazy, tensors):
-        if tensor.is_nested:
-            yield tensor.values()
-        elif tensor.layout == torch.strided:
-            yield tensor
-        else:
-            yield from (getattr(tensor, part)() for part in _SPARSE_PARTS.get(tensor.layout, ()))
+_PROFILER_NOTE = "a profiler was running, so the workspaces of operators on the CPU are left out"
+_recorders: list["Recorder"] = []
 
 
-def _has_no_data(tensor: torch.Tensor) -> bool:
-    return isinstance(tensor, FakeTensor) or tensor.is_meta
+def _report_resizes() -> AbstractContextManager[object]:
+    """FSDP frees and regains a storage's memory this way, and no operator shows it."""
+    resize = torch.UntypedStorage.resize_
+
+    def resize_and_report(memory: torch.UntypedStorage, size: int) -> Any:
+        emptied_or_filled = bool(size) != bool(memory.nbytes())
+        result = resize(memory, size)
+        for recorder in _recorders if emptied_or_filled else ():
+            recorder.renew(memory)
+        return result
+
+    return patch.object(torch.UntypedStorage, "resize_", resize_and_report)
+
+
+_RESIZES_REPORTED = SharedContext(_report_resizes)
 
 
 def _gpu_used(inputs: list[torch.Tensor], kwargs: Keywords) -> torch.device | None:
-    if faking():
-        return None
-    devices = [kwargs.get("device"), *(t.device for t in inputs if not _has_no_data(t))]
+    devices = [kwargs.get("device"), *(tensor.device for tensor in inputs)]
     return next((device for device in devices if device and device.type == "cuda"), None)
 
 
-@cache
-def _saved_fields(node_type: type) -> list[str]:
-    """Unlike `_saved_*`, reading these runs no hook, which might recompute the tensor."""
-    return [name for name in dir(node_type) if name.startswith("_raw_saved_")]
-
-
-def _saved_by(node: Any) -> list[torch.Tensor]:
-    try:
-        fields = [getattr(node, name) for name in _saved_fields(node.__class__)]
-    except RuntimeError:  # its backward has already run
-        return []
-    slots = [slot for field in fields for slot in (field if isinstance(field, tuple) else [field])]
-    return [slot.data for slot in slots if slot and isinstance(slot.data, torch.Tensor)]
+def _is_working_out_shapes() -> bool:
+    """DTensor first runs each operator on fake tensors of the global shape."""
+    return any(frame.f_code.co_filename.endswith("_sharding_prop.py") for frame in frames())
 
 
 class Recorder(Interceptor):  # type: ignore[no-untyped-call]
-    def __init__(self) -> None:
+    """With `measuring` off, nothing is timed: the tensors only stand in for real ones."""
+
+    def __init__(self, *, measuring: bool = True, host_workspaces: bool = False) -> None:
         super().__init__()
-        self.log = CallLog()
+        self.log = CallLog(estimated=not measuring)
         self.ran_backward = False
         self._live: dict[int, tuple[Storage, weakref.ref[Any]]] = {}  # by address, which recurs
-        self._stopwatch = costs.Stopwatch()
+        self._measuring, self._host_workspaces = measuring, host_workspaces
+        self._workspaces: dict[str, int] = {}
+        self._charges = meters.Charges()
+        self._sites = Sites()
         self._awaiting_autograd: tuple[Call, list[weakref.ref[torch.Tensor]]] | None = None
         self._in_optimizer = False
+        self._phase = "forward"
 
     @contextmanager
     def recording(self) -> Iterator[None]:
         with ExitStack() as stack:
             stack.callback(self._live.clear)
+            _recorders.append(self)
+            stack.callback(_recorders.remove, self)
+            stack.enter_context(_RESIZES_REPORTED)
+            stack.enter_context(self._sites.following())
             stack.enter_context(register_module_forward_hook(self.after_module))
             stack.enter_context(register_optimizer_step_pre_hook(self.before_optimizer))
             stack.enter_context(register_optimizer_step_post_hook(self.after_optimizer))
             with self.intercepting():
                 yield
             self._read_autograd()
-            self._stopwatch.settle()
+            self._charges.settle()
 
     def intercept(self, operator: Operator, args: Arguments, kwargs: Keywords) -> Any:
+        tensors = tensors_in([*args, *kwargs.values()])
+        no_data = dispatch.faking() or any(map(dispatch.has_no_data, tensors))
+        if no_data and _is_working_out_shapes():
+            return operator.function(*args, **kwargs)
         if operator.name != "detach":  # autograd detaches outputs while it is still saving them
             self._read_autograd()
-        tensors = tensors_in([*args, *kwargs.values()])
         known = len(self.log.storages)
         inputs = [self._input(tensor) for tensor in dense_parts(tensors)]
         if operator.name == "lift_fresh":  # torch.tensor() has just filled it, unseen
             for storage in self.log.storages[known:]:
                 storage.born = len(self.log.calls)
+        arguments = {k: self._describe(v) for k, v in operator.given(args, kwargs).items()}
 
-        # `set_` drops its operand's storage, which must not be freed before this call is logged.
-        _held = tensors[0].untyped_storage() if operator.name == "set_" else None
-        self._stopwatch.start(_gpu_used(tensors, kwargs))
-        result = operator.function(*args, **kwargs)
-        self._stopwatch.stop()
-
-        known, results = len(self.log.storages), tensors_in([result])
-        node = torch._C._current_autograd_node()
-        self.ran_backward |= node is not None
-        kind = "optimizer-state" if self._in_optimizer else "gradient" if node else "activation"
-        written = [self._operand(t, kind) for t in dense_parts(operator.written(args, kwargs))]
-        outputs = [self._operand(tensor, kind) for tensor in dense_parts(results)]
-        created = self.log.storages[known:]
-        for storage in created:
-            storage.born = len(self.log.calls)
-        call = Call(operator, inputs, written, outputs, created, operator.is_random(args, kwargs))
-        self.log.calls.append(call)
-
-        if any(map(_has_no_data, (*tensors, *results))):
-            self.log.estimated = True
-            call.cost = costs.estimate(call, args, kwargs, result)
+        # An operator may drop a storage of its operand, as `set_` and sums of sparse tensors do.
+        # It must not count as freed before this call is logged.
+        written = operator.written(args, kwargs)
+        replaceable = tensors[:1] if operator.name == "set_" else written
+        _held = [part.untyped_storage() for part in dense_parts(replaceable)]
+        run = partial(operator.function, *args, **kwargs)
+        if no_data or operator.is_view or not self._measuring:
+            reading = meters.Reading(run())
+        elif gpu := _gpu_used(tensors, kwargs):
+            reading = meters.on_gpu(run, gpu, len(tensors))
         else:
-            self._stopwatch.charge(call)
+            reading = self._run_on_host(run, operator, inputs, arguments)
+
+        known, results = len(self.log.storages), tensors_in([reading.result])
+        node = autograd.running_node()
+        self.ran_backward |= node is not None
+        phase = self._next_phase(node)
+        kind = "gradient" if phase == "backward" else "activation"
+        if phase == "optimizer" and self._in_optimizer:
+            kind = "optimizer-state"
+        elif phase == "backward" and self._sites.in_module:  # checkpointing repeats the forward
+            kind = "activation"
+        call = Call(
+            operator,
+            inputs,
+            [self._operand(tensor, kind) for tensor in dense_parts(written)],
+            [self._operand(tensor, kind) for tensor in dense_parts(results)],
+            self.log.storages[known:],
+            operator.is_random(args, kwargs),
+            self._sites.here(node),
+            phase,
+            arguments,
+        )
+        for storage in call.created:
+            storage.born = len(self.log.calls)
+        self.log.calls.append(call)
+        self.log.estimated |= no_data or any(map(dispatch.has_no_data, results))
+        self._charges.charge(call, reading)
+
         if isinstance(getattr(node, "variable", None), torch.nn.Parameter):
             self._label([*tensors, *results], "parameter-gradient", only="gradient")
         if torch.is_grad_enabled() and operator.name != "detach":
             call.differentiable = self.known(t for t in tensors if t.requires_grad)
             if call.differentiable:
                 self._awaiting_autograd = call, list(map(weakref.ref, results))
-        return result
+        return reading.result
 
     def known(self, tensors: Iterable[torch.Tensor]) -> list[Operand]:
         """Those of the tensors whose storages are in the log."""
         parts = dense_parts(t for t in tensors if t.layout == torch.strided and not t.is_nested)
-        return [self._operand(t, "") for t in parts if t.untyped_storage()._cdata in self._live]
+        return [
+            self._operand(part, "")
+            for part in parts
+            if dispatch.storage_key(part.untyped_storage()) in self._live
+        ]
+
+    def count(self, tensors: Iterable[torch.Tensor]) -> None:
+        """Logs tensors that hold memory whether or not an operator touches them."""
+        for tensor in tensors:
+            is_parameter = isinstance(tensor, torch.nn.Parameter)
+            for part in dense_parts(_unwrapped([tensor])):
+                storage = self._operand(part, "unknown").storage
+                storage.kind = "parameter" if is_parameter else storage.kind
+            if is_parameter:
+                self._count_gradient(tensor)
+
+    def renew(self, memory: torch.UntypedStorage) -> None:
+        """From here on it is another storage, of the size that it has now."""
+        address = dispatch.storage_key(memory)
+        kind = self._live[address][0].kind if address in self._live else "input"
+        if address in self._live:
+            self._on_free(address)
+        storage = self._storage(memory, memory.device, kind)
+        storage.size, storage.born = memory.nbytes(), len(self.log.calls)
 
     def after_module(self, module: torch.nn.Module, *_: Any) -> None:
-        self._label(tensors_in(module._buffers.values()), "parameter", only="input")
+        self._label(module.buffers(recurse=False), "parameter", only="input")
 
     def before_optimizer(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
         self._in_optimizer = True
@@ -149,8 +195,46 @@ class Recorder(Interceptor):  # type: ignore[no-untyped-call]
             if isinstance(state, dict):
                 self._label(tensors_in(state.values()), "optimizer-state")
 
+    def _run_on_host(
+        self, run: partial[Any], operator: Operator, inputs: list[Operand], arguments: Keywords
+    ) -> meters.Reading:
+        if not self._host_workspaces:
+            return meters.on_host(run)
+        # Calls that look alike take the same workspace, so the profiler watches only the first.
+        constants = [v for v in arguments.values() if not _has_operand(v)]
+        look = repr((operator.name, [operand[1:4] for operand in inputs], constants))
+        if look not in self._workspaces and not dispatch.is_profiling():
+            reading = meters.on_host_with_workspace(run)
+            self._workspaces[look] = reading.workspace
+            return reading
+        if look not in self._workspaces and _PROFILER_NOTE not in self.log.notes:
+            self.log.notes.append(_PROFILER_NOTE)
+        reading = meters.on_host(run)
+        reading.workspace = self._workspaces.get(look, 0)
+        return reading
+
+    def _next_phase(self, node: Any) -> str:
+        """An optimizer's closure runs a forward pass; clipping gradients is part of an update."""
+        if node is not None:
+            self._phase = "backward"
+        elif self._sites.in_module or (torch.is_grad_enabled() and not self._in_optimizer):
+            self._phase = "forward"
+        elif self._in_optimizer:
+            self._phase = "forward" if torch.is_grad_enabled() else "optimizer"
+        elif self._phase == "backward":
+            self._phase = "optimizer"
+        return self._phase
+
+    def _describe(self, value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            parts = list(dense_parts([value]))
+            return self._operand(parts[-1], "input") if parts else None
+        if isinstance(value, list | tuple):
+            return [self._describe(item) for item in value]
+        return None if isinstance(value, torch.UntypedStorage) else value
+
     def _label(self, tensors: Iterable[torch.Tensor], kind: str, only: str | None = None) -> None:
-        for operand in self.known(tensors):
+        for operand in self.known(_unwrapped(tensors)):
             if only in (None, operand.storage.kind):
                 operand.storage.kind = kind
 
@@ -158,28 +242,32 @@ class Recorder(Interceptor):  # type: ignore[no-untyped-call]
         operand = self._operand(tensor, "input")
         if isinstance(tensor, torch.nn.Parameter):
             operand.storage.kind = "parameter"
-            # The last step's gradient takes memory even if this step only drops it.
-            for part in dense_parts(tensors_in([tensor.grad if tensor.is_leaf else None])):
-                self._operand(part, "parameter-gradient")
+            self._count_gradient(tensor)
+        elif operand.storage.kind == "unknown":
+            operand.storage.kind = "input"
         return operand
+
+    def _count_gradient(self, parameter: torch.Tensor) -> None:
+        """The last step's gradient takes memory even if this step only drops it."""
+        if parameter.is_leaf and parameter.grad is not None:
+            for part in dense_parts(_unwrapped([parameter.grad])):
+                storage = self._operand(part, "parameter-gradient").storage
+                storage.kind = "parameter-gradient" if storage.kind == "unknown" else storage.kind
 
     def _operand(self, tensor: torch.Tensor, kind_if_new: str) -> Operand:
         memory = tensor.untyped_storage()
-        address = memory._cdata
+        storage = self._storage(memory, tensor.device, kind_if_new)
+        storage.size = max(storage.size, memory.nbytes())  # `out=` and `resize_` can grow it
+        shape, offset = tuple(tensor.shape), int(tensor.storage_offset())
+        return Operand(storage, tensor.dtype, shape, tensor.stride(), offset)
+
+    def _storage(self, memory: torch.UntypedStorage, device: torch.device, kind: str) -> Storage:
+        address = dispatch.storage_key(memory)
         if address not in self._live:
-            self.log.storages.append(Storage(0, tensor.device, kind_if_new, None))
+            self.log.storages.append(Storage(0, device, kind, None))
             watch = weakref.ref(memory, lambda _: self._on_free(address))
             self._live[address] = self.log.storages[-1], watch
-        storage = self._live[address][0]
-        operand = Operand(
-            storage,
-            tensor.dtype,
-            tuple(tensor.shape),
-            tensor.stride(),
-            int(tensor.storage_offset()),
-        )
-        storage.size = max(storage.size, memory.nbytes())  # `out=` and `resize_` can grow it
-        return operand
+        return self._live[address][0]
 
     def _on_free(self, address: int) -> None:
         storage, _ = self._live.pop(address)
@@ -194,7 +282,19 @@ class Recorder(Interceptor):  # type: ignore[no-untyped-call]
         call.differentiable += self.known(tracked)
         if not tracked or call.is_view:
             return
-        if call.written and tracked[0]._is_view():  # its node is hidden inside the base's
+        if call.written and autograd.is_view(tracked[0]):  # its node is hidden inside the base's
             call.saved = [o for o in call.inputs if o not in call.written] + call.outputs
         else:
-            call.saved = self.known(_saved_by(tracked[0].grad_fn))
+            call.saved = self.known(autograd.saved_by(tracked[0].grad_fn))
+
+
+def _has_operand(value: Any) -> bool:
+    return isinstance(value, Operand) or (isinstance(value, list) and any(map(_has_operand, value)))
+
+
+def _unwrapped(tensors: Iterable[torch.Tensor]) -> Iterator[torch.Tensor]:
+    for tensor in tensors:
+        if dispatch.dispatches_itself(type(tensor)):
+            yield from _unwrapped(tensors_in(dispatch.wrapped_tensors(tensor)))
+        else:
+            yield tensor

@@ -1,0 +1,126 @@
+"""The time and the workspace that a call would take on a GPU, from its shapes alone."""
+
+from math import prod
+
+import torch
+
+from planner.core import aten
+from planner.core.builder import is_contiguous
+from planner.core.cards import Card
+from planner.core.units import round_up
+from planner.recording.pytorch.call_log import Call, Operand
+
+_KERNEL_NS = 2_000  # the least that a kernel takes, however small
+# The shares of a card's published rates that kernels of each kind reach.
+_PRODUCT_RATE = 0.70
+_CONVOLUTION_RATE = 0.40
+_ATTENTION_RATE = 0.35
+_ATTENTION_RATE_WITH_DROPOUT = 0.22  # a random number for each score
+_VECTOR_BANDWIDTH = 0.85
+_STRIDED_BANDWIDTH = 0.45  # without 16-byte loads: broadcasts, transposes and mixed types
+_REDUCTION_BANDWIDTH = 0.60
+
+_HALVES = (torch.float16, torch.bfloat16)
+_OTHER_PRODUCTS = ("_scaled_mm", "_int_mm", "_grouped_mm", "_addmm_activation")
+_FILLS = ("zero_", "fill_", "copy_", "normal_", "uniform_", "bernoulli_", "random_")
+_GATHERS = ("embedding", "index", "index_select", "gather", "nll_loss_forward", "nll_loss_backward")
+_REDUCTIONS = ("sum", "mean", "var", "max", "min", "softmax", "norm", "pool", "topk", "sort")
+_NEED_CONTIGUOUS = ("softmax", "layer_norm", "rms_norm")
+_ATTENTION_TILE = 128
+_ROWS_PER_PARTIAL_SUM = 10  # in the gradient of an embedding
+
+
+def _bytes(operand: Operand) -> int:
+    """A broadcast tensor is read once, and a strided one only where it has elements."""
+    return min(operand.span[1], prod(operand.shape) * operand.dtype.itemsize)
+
+
+def _flops(call: Call) -> float:
+    name, arguments = call.operator.name, call.arguments
+    inputs, outputs = ([o.shape for o in operands] for operands in (call.inputs, call.outputs))
+    if name in _OTHER_PRODUCTS:
+        left, right = inputs[1:3] if name == "_addmm_activation" else inputs[:2]
+        return 2 * (prod(left) * right[-1] if len(left) <= len(right) else prod(right) * left[-2])
+    flops: float = aten.flops(name, inputs, outputs, bool(arguments.get("transposed")))
+    if name == "convolution_backward":
+        flops *= sum(arguments["output_mask"][:2]) / 2
+    return flops / 2 if arguments.get("is_causal") else flops
+
+
+def _flops_per_ns(call: Call, card: Card) -> float:
+    name, dtype = call.operator.name, call.inputs[0].dtype
+    is_convolution = "convolution" in name
+    if dtype.itemsize < 4:
+        tflops = card.half_tflops * 2 / dtype.itemsize
+    elif is_convolution or torch.backends.cuda.matmul.fp32_precision == "tf32":
+        tflops = card.tf32_tflops
+    else:
+        tflops = card.float32_tflops
+    if aten.is_attention(name):
+        rate = _ATTENTION_RATE_WITH_DROPOUT if call.arguments.get("dropout_p") else _ATTENTION_RATE
+    else:
+        rate = _CONVOLUTION_RATE if is_convolution else _PRODUCT_RATE
+    return tflops * 1000 * rate
+
+
+def _moved_bytes(call: Call) -> int:
+    name = call.operator.name
+    read = sum(map(_bytes, dict.fromkeys(call.inputs)))
+    written = sum(map(_bytes, dict.fromkeys([*call.outputs, *call.written])))
+    if name.endswith("_like") or name.startswith("new_"):
+        read = 0
+    elif name in _FILLS:
+        read -= written
+    elif name in _GATHERS:
+        read = 0 if name.endswith("backward") else written
+    elif "batch_norm" in name or name == "native_layer_norm_backward":
+        read *= 2  # one pass for the statistics, and one to apply them
+    return read + written
+
+
+def _bandwidth(call: Call) -> float:
+    name = call.operator.name
+    if any(word in name for word in _REDUCTIONS):
+        return _REDUCTION_BANDWIDTH
+    if not (call.operator.is_elementwise or name in ("_to_copy", "copy_", "clone", "cat")):
+        return _VECTOR_BANDWIDTH
+    operands = [operand for operand in (*call.inputs, *call.outputs) if operand.shape]
+    layouts = {(o.shape, o.strides) for o in operands}
+    types = {o.dtype for o in operands} - {torch.bool}
+    is_uniform = len(layouts) <= 1 and (len(types) <= 1 or name == "_to_copy")
+    return _VECTOR_BANDWIDTH if is_uniform else _STRIDED_BANDWIDTH
+
+
+def nanoseconds(call: Call, card: Card) -> int:
+    if call.is_view or "empty" in call.operator.name:
+        return 0
+    moving = _moved_bytes(call) / card.gigabytes_per_second
+    if flops := _flops(call):
+        return _KERNEL_NS + int(max(flops / _flops_per_ns(call, card), moving / _VECTOR_BANDWIDTH))
+    return _KERNEL_NS + int(moving / _bandwidth(call))
+
+
+def _attention_backward_workspace(call: Call) -> int:
+    """The queries' gradient is summed in float32, and grouped keys get a gradient for each head."""
+    query, key = call.inputs[1:3]
+    batch, heads, length, width = query.shape
+    sums = batch * heads * round_up(length, _ATTENTION_TILE) * (round_up(width, 32) + 1) * 4
+    groups = heads // key.shape[1]
+    return sums + (2 * groups * prod(key.shape) * key.dtype.itemsize if groups > 1 else 0)
+
+
+def workspace(call: Call) -> int:
+    """The temporaries of PyTorch's CUDA kernels that grow with their inputs."""
+    name, inputs = call.operator.name, call.inputs
+    if aten.is_attention(name) and name.endswith("backward"):
+        return _attention_backward_workspace(call)
+    if name == "embedding_dense_backward":
+        rows, (words, width) = prod(inputs[1].shape), call.outputs[0].shape
+        return (rows // _ROWS_PER_PARTIAL_SUM + min(rows, words)) * width * 4
+    strided = [o for o in inputs if not is_contiguous(o.shape, o.strides)]
+    if any(word in name for word in _NEED_CONTIGUOUS):
+        return sum(prod(o.shape) * o.dtype.itemsize for o in strided)
+    if "convolution" in name and inputs[0].dtype in _HALVES and not strided:
+        # Tensor cores take channels last, so cuDNN transposes each operand.
+        return sum(_bytes(o) for o in (*inputs, *call.outputs[:1]) if len(o.shape) > 3)
+    return 0
