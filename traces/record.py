@@ -1,4 +1,7 @@
-"""Record the traces in this folder: on CUDA where there is a GPU, otherwise on fake tensors."""
+"""Record the traces in this folder: on CUDA where there is a GPU, and otherwise with fake tensors.
+
+Without a GPU, a trace that was recorded on one is left as it is, unless it is named.
+"""
 
 import argparse
 import gc
@@ -10,11 +13,13 @@ from pathlib import Path
 
 import torch
 from torch import Tensor, nn
-from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.nn import functional
 
 import planner
+from planner.core.cards import DEFAULT_CARD
 from planner.core.units import format_bytes
+from planner.recording.pytorch.fake.running import on_fake_gpu
+from planner.recording.pytorch.script_tape import ScriptTape
 from traces import networks
 
 WARM_UP_STEPS = 2  # they make the optimizer's state and load the kernels
@@ -37,7 +42,7 @@ class Workload:
     optimizer: Callable[..., torch.optim.Optimizer] | None = None  # None for inference
 
 
-WORKLOADS = {
+NETWORKS = {
     "alexnet-train": Workload(networks.alexnet, partial(images, 256, 224), SGD),
     "googlenet-infer": Workload(networks.googlenet, partial(images, 128, 224)),
     "googlenet-train": Workload(networks.googlenet, partial(images, 128, 224), SGD),
@@ -50,6 +55,8 @@ WORKLOADS = {
     "vgg-a-infer": Workload(networks.vgg_a, partial(images, 128, 224)),
     "vgg-a-train": Workload(networks.vgg_a, partial(images, 128, 224), SGD),
 }
+TRANSFORMERS = ("bert", "gpt2", "llama", "qwen-lora", "t5", "vit")
+WORKLOADS = sorted([*NETWORKS, *(f"{name}-train" for name in TRANSFORMERS)])
 
 
 def make_step(
@@ -73,28 +80,44 @@ def make_step(
     return train if optimizer else infer
 
 
+def prepare(name: str, device: str) -> tuple[Callable[[], Tensor], Tensor]:
+    """A step, and its first input."""
+    if name not in NETWORKS:
+        from traces.workloads import Training
+
+        training = Training(name.removesuffix("-train"), device)
+        return training.step, next(iter(training.batch.values()))
+    workload = NETWORKS[name]
+    torch.manual_seed(0)
+    with torch.device(device):
+        network, batch = workload.network(), workload.batch()
+    step = make_step(network, workload.optimizer and workload.optimizer(network.parameters()))
+    return partial(step, *batch), batch[0]
+
+
 def record(name: str, device: str) -> planner.Trace:
     """`device` is cuda, cpu or fake."""
-    workload = WORKLOADS[name]
-    torch.manual_seed(0)
     if device == "cuda":
         gc.collect()
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
-    with FakeTensorMode() if device == "fake" else nullcontext():
-        with torch.device("cuda" if device == "cuda" else "cpu"):
-            network, batch = workload.network(), workload.batch()
-        step = make_step(network, workload.optimizer and workload.optimizer(network.parameters()))
+    tape = ScriptTape(name, device=None, gpu=None, fake=device == "fake")
+    with on_fake_gpu(DEFAULT_CARD, lambda _: None) if device == "fake" else nullcontext():
+        step, inputs = prepare(name, "cpu" if device == "cpu" else "cuda")
         for _ in range(WARM_UP_STEPS):
-            step(*batch)
-        with planner.Tape(name) as tape:
-            result = step(*batch)  # held past the tape's end, so that the trace keeps it
+            step()
+        with tape:
+            result = step()  # held past the tape's end, so that the trace keeps it
         del result
     return replace(
         tape.trace,
-        source={**tape.trace.source, "input_shape": list(batch[0].shape)},
+        source={**tape.trace.source, "input_shape": list(inputs.shape)},
         recorded_reserved_bytes=torch.cuda.max_memory_reserved() if device == "cuda" else None,
     )
+
+
+def was_measured(path: Path) -> bool:
+    return path.exists() and planner.load(path).source.get("costs") == "measured"
 
 
 def main() -> None:
@@ -110,8 +133,10 @@ def main() -> None:
         parser.error("PyTorch finds no GPU")
     options.out.mkdir(parents=True, exist_ok=True)
     for name in options.names or WORKLOADS:
-        trace = record(name, options.device)
-        planner.save(trace, options.out / f"{name}.json")
+        path = options.out / f"{name}.json"
+        if options.device != "cuda" and not options.names and was_measured(path):
+            continue
+        planner.save(trace := record(name, options.device), path)
         peak = format_bytes(trace.live_bytes)
         print(f"{name}: {len(trace.ops)} operators, {peak} on {trace.source['device']}")
 

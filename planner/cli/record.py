@@ -8,6 +8,8 @@ from planner.cli import console, options
 from planner.cli.command import Command
 from planner.core.errors import InputError
 from planner.core.units import format_bytes
+from planner.formats.files import protect
+from planner.formats.outputs import check_output
 from planner.formats.saving import save
 
 
@@ -34,8 +36,12 @@ def record(
         ),
     ] = None,
     fake: Annotated[
-        bool, Option("--fake", help="Use fake tensors, which take no memory; estimate costs.")
+        bool, Option("--fake", help="Run as on a GPU, with no GPU and no memory; estimate costs.")
     ] = False,
+    gpu: Annotated[
+        str | None,
+        Option(metavar="NAME", help="The card that --fake stands in for. Default: h100."),
+    ] = None,
     library: Annotated[Library | None, Option(help="Default: what the script imports.")] = None,
     device: options.Device = None,
 ) -> None:
@@ -43,11 +49,10 @@ def record(
     from planner.recording.script import Settings, record_script
 
     target = output.absolute()  # the script may change the directory
-    if target.is_dir() or not target.parent.is_dir():
-        cause = "it is a folder" if target.is_dir() else "its folder does not exist"
-        raise InputError(f"{output}: cannot write it: {cause}")
-    if target.resolve() == script.resolve():
-        raise InputError(f"{output}: the trace would replace the script")
+    protect(script)
+    check_output(target)
+    if not target.parent.is_dir():
+        raise InputError(f"{output}: cannot write it: its folder does not exist")
     settings = Settings(
         arguments=arguments or (),
         skip=skip,
@@ -55,6 +60,7 @@ def record(
         step_end=step_end,
         library=library,
         fake=fake,
+        gpu=gpu,
         device=device,
     )
     trace = record_script(script, settings)

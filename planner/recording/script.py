@@ -8,14 +8,14 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from dataclasses import dataclass, replace
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, NoReturn
 from unittest.mock import patch
 
-from planner.core.errors import InputError, PlannerError
+from planner.core.cards import DEFAULT_CARD, find_card
+from planner.core.errors import InputError, PlannerError, import_extra
 from planner.core.trace import Trace
 from planner.recording import step_ends
 from planner.recording.cupy_tape import CupyTape
-from planner.recording.pytorch.tape import Tape
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +26,7 @@ class Settings:
     step_end: str | None = None
     library: str | None = None  # torch or cupy
     fake: bool = False
+    gpu: str | None = None
     device: str | None = None
 
 
@@ -51,8 +52,11 @@ class _Window:
         self.ended += 1
         self._start_if_due()
         if self._settings.steps and self.ended >= self._settings.skip + self._settings.steps:
-            self._recording.close()  # before unwinding frees what the script holds
-            raise _Enough
+            self.stop()
+
+    def stop(self) -> NoReturn:
+        self._recording.close()  # before unwinding frees what the script holds
+        raise _Enough
 
     def _start_if_due(self) -> None:
         if self.ended == self._settings.skip:
@@ -98,9 +102,10 @@ def _explain(error: BaseException, path: Path, settings: Settings) -> str:
     hint = ""
     if "OutOfMemory" in kind and settings.library == "torch":
         hint = "; --fake records it without the memory"
-    elif kind.startswith(("DataDependent", "DynamicOutput")):
-        hint = "; it needs real data, so record it without --fake"
-    return f"{''.join(lines[-1:])}the script raised {kind}: {text}{hint}"
+    cause = f"the script raised {kind}: {text}{hint}"
+    if kind == "NeedsDataError":
+        cause = f"the operator {text} needs real data, so record the script without --fake"
+    return "".join([*lines[-1:], cause])
 
 
 def _run(tree: ast.Module, path: Path, scope: dict[str, Any], settings: Settings) -> None:
@@ -122,7 +127,7 @@ def _step_counter(
     if not (settings.skip or settings.steps):
         return nullcontext()
     if settings.library == "torch" and place in (None, *step_ends.TORCH_EVENTS):
-        return step_ends.after_torch_event(place, window.end_step)
+        return step_ends.after_torch_event(place, window.end_step, note)
     if place is None:
         if not (line := step_ends.last_loop(tree)):
             raise InputError("it has no loop; name the function that runs a step with --step-end")
@@ -131,20 +136,37 @@ def _step_counter(
     return step_ends.after_place(place, tree, str(path), window.end_step)
 
 
+def _tape_for(path: Path, settings: Settings) -> Any:
+    if settings.gpu and not settings.fake:
+        raise InputError("--gpu names the card that --fake stands in for; a real run uses its own")
+    if settings.library == "cupy":
+        if settings.fake:
+            raise InputError("CuPy has no fake arrays: --fake is for PyTorch scripts")
+        return CupyTape(path.stem)
+    import_extra("torch", "torch")
+    from planner.recording.pytorch.script_tape import ScriptTape
+
+    return ScriptTape(path.stem, settings.device, settings.gpu, settings.fake)
+
+
 def _record(path: Path, settings: Settings) -> Trace:
     tree, notes = _parse(path), dict[str, None]()
     settings = replace(settings, library=settings.library or _library_of(tree))
-    if settings.library == "cupy" and settings.fake:
-        raise InputError("CuPy has no fake arrays: --fake is for PyTorch scripts")
-    on_torch = settings.library == "torch"
-    tape = Tape(path.stem, device=settings.device) if on_torch else CupyTape(path.stem)
+    tape = _tape_for(path, settings)
     window = _Window(tape, settings)
     with ExitStack() as stack:
         scope = stack.enter_context(_as_main(path, settings.arguments))
         if settings.fake:
-            from planner.recording.pytorch.fake_run import on_fake_tensors
+            from planner.recording.pytorch.fake.running import on_fake_gpu, saving_no_weights
 
-            stack.enter_context(on_fake_tensors(notes.setdefault))
+            card = find_card(settings.gpu) if settings.gpu else DEFAULT_CARD
+            stack.enter_context(on_fake_gpu(card, notes.setdefault))
+
+            def stop_at_save() -> NoReturn:
+                notes.setdefault("the script was stopped where it would have saved fake weights")
+                window.stop()
+
+            stack.enter_context(saving_no_weights(stop_at_save))
         stack.enter_context(_step_counter(tree, path, settings, window, notes.setdefault))
         with window:
             _run(tree, path, scope, settings)
@@ -157,13 +179,17 @@ def _record(path: Path, settings: Settings) -> Trace:
         )
     if settings.steps and recorded < settings.steps:
         notes.setdefault(f"the script ended after {recorded} of the {settings.steps} steps")
-    trace = tape.trace
+    trace: Trace = tape.trace
     if isinstance(tape, CupyTape) and settings.device:
         if settings.device not in tape.traces:
             raise InputError(
                 f"nothing ran on {settings.device}; choose from {', '.join(tape.traces)}"
             )
         trace = tape.traces[settings.device]
+    if settings.fake and trace.device == "cpu":
+        notes.setdefault(
+            "the script never uses cuda, so this is what the CPU's operators would hold"
+        )
     source = {**trace.source, "script": path.name}
     return replace(trace, source=source, notes=(*trace.notes, *notes))
 

@@ -8,6 +8,7 @@ from functools import wraps
 from types import FrameType
 from typing import Any
 from unittest.mock import patch
+from weakref import WeakSet
 
 from planner.core.errors import InputError, quote, suggest
 
@@ -15,17 +16,46 @@ TORCH_EVENTS = ("optimizer", "backward", "forward")
 Ended = Callable[[], None]
 
 
+class _Turns:
+    """A script may have several optimizers. A step ends when each has had its turn."""
+
+    def __init__(self, note: Callable[[str], None]) -> None:
+        self.kinds: set[type] = set()
+        self.expected: WeakSet[Any] = WeakSet()
+        self._stepped: WeakSet[Any] = WeakSet()
+        self._is_overdue = False
+        self._note = note
+
+    def add(self, optimizer: Any, is_outermost: bool) -> None:
+        if is_outermost and optimizer in self._stepped:
+            self._note(
+                "the script's optimizers do not step in turn, so the first step ran on until one "
+                "stepped again; --step-end says where a step ends"
+            )
+            self.expected, self._is_overdue = WeakSet(self._stepped), True
+        self._stepped.add(optimizer)
+
+    def is_complete(self) -> bool:
+        if not (self._is_overdue or self.expected <= self._stepped):
+            return False
+        self._stepped.clear()
+        self._is_overdue = False
+        return True
+
+
 @contextmanager
-def after_torch_event(event: str | None, ended: Ended) -> Iterator[None]:
+def after_torch_event(
+    event: str | None, ended: Ended, note: Callable[[str], None]
+) -> Iterator[None]:
     """By default: an optimizer's step, or in a script with none, a backward or an inference."""
     import torch
 
     depth = 0
-    optimizers: set[type] = set()
+    turns = _Turns(note)
 
     def is_last(kind: str) -> bool:
-        if event or optimizers:
-            return kind == (event or "optimizer")
+        if event or turns.kinds:
+            return kind == (event or "optimizer") and (kind != "optimizer" or turns.is_complete())
         return kind == "backward" or not torch.is_grad_enabled()
 
     # Wrapped rather than hooked: a tape cannot add or remove its own hooks while hooks are running.
@@ -35,6 +65,8 @@ def after_torch_event(event: str | None, ended: Ended) -> Iterator[None]:
         @wraps(original)
         def reporting(*args: Any, **kwargs: Any) -> Any:
             nonlocal depth
+            if kind == "optimizer":
+                turns.add(args[0], is_outermost=depth == 0)
             depth += 1
             try:
                 result = original(*args, **kwargs)
@@ -50,8 +82,9 @@ def after_torch_event(event: str | None, ended: Ended) -> Iterator[None]:
 
     def construct_and_watch(optimizer: Any, *args: Any, **kwargs: Any) -> None:
         construct(optimizer, *args, **kwargs)
-        if type(optimizer) not in optimizers:
-            optimizers.add(type(optimizer))
+        turns.expected.add(optimizer)
+        if type(optimizer) not in turns.kinds:
+            turns.kinds.add(type(optimizer))
             report(type(optimizer), "step", "optimizer")
 
     with ExitStack() as patches:

@@ -3,7 +3,6 @@ import textwrap
 from pathlib import Path
 
 import pytest
-import torch
 
 import planner
 from planner.core.records import buffer_records
@@ -97,10 +96,8 @@ def test_a_gpu_script_runs_on_fake_tensors_anywhere(record):
         network(x.to("cuda:0")).sum().backward()
         assert x.float().cpu().numpy().shape == (8, 1024)
     """
-    if torch.cuda.is_available():
-        pytest.skip("this is about machines without a GPU")
-    result = record(source, "--fake", "--skip", 1)
-    assert "there is no GPU" in result.stderr
+    assert record(source, "--fake", "--skip", 1).status == 0
+    assert planner.load("out.json").device == "cuda:0"
     sizes = [
         b.size for b in buffer_records(planner.load("out.json").buffers) if b.kind == "parameter"
     ]
@@ -161,8 +158,8 @@ def test_the_output_is_where_it_was_asked_for(record):
         (TRAINING, ["--steps", 1, "--step-end", "trian"], "did you mean 'train'"),
         (TRAINING, ["--steps", 1, "--step-end", "4"], "no statement starts on line 4"),
         (TRAINING, ["-o", "missing/out.json"], "its folder does not exist"),
-        (TRAINING, ["-o", "script.py"], "would replace the script"),
-        ("import torch; torch.rand(4).nonzero()", ["--fake"], "needs real data"),
+        (TRAINING, ["-o", "script.py"], "would overwrite"),
+        ("import torch; torch.rand(2**20).nonzero()", ["--fake"], "needs real data"),
         ("import cupy", ["--fake"], "CuPy has no fake arrays"),
     ],
 )

@@ -73,7 +73,8 @@ def test_the_replay_agrees_with_the_verifier():
         if isinstance(found, dict):
             assert outcome.ok, outcome.reason
         elif (
-            not any(words in found for words in HARMLESS) and trace.buffers.size[trace.storage].all()
+            not any(words in found for words in HARMLESS)
+            and trace.buffers.size[trace.storage].all()
         ):
             assert not outcome.ok, found
             caught += 1

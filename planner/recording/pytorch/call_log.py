@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from planner.recording.pytorch.operators import Operator
-from planner.recording.pytorch.sites import Site
+from planner.recording.pytorch.sites import Scope, Site
 
 
 @dataclass(eq=False, slots=True)
@@ -65,6 +65,7 @@ class CallLog:
     calls: list[Call] = field(default_factory=list)
     storages: list[Storage] = field(default_factory=list)
     estimated: bool = False  # whether the tensors had no data, so that nothing could be timed
+    modules: list[Scope] = field(default_factory=list)  # those that the forward pass called
     notes: list[str] = field(default_factory=list)
 
     def bytes_by_device(self) -> dict[torch.device, int]:

@@ -13,6 +13,8 @@ from planner.recording.pytorch.call_log import Call, Operand
 _KERNEL_NS = 2_000  # the least that a kernel takes, however small
 # The shares of a card's published rates that kernels of each kind reach.
 _PRODUCT_RATE = 0.70
+# Rows that do not start on 16 bytes, as with GPT-2's 50,257 words, get cuBLAS's older kernels.
+_UNALIGNED_RATE, _UNALIGNED_MOST_TFLOPS = 0.35, 170
 _CONVOLUTION_RATE = 0.40
 _ATTENTION_RATE = 0.35
 _ATTENTION_RATE_WITH_DROPOUT = 0.22  # a random number for each score
@@ -47,6 +49,10 @@ def _flops(call: Call) -> float:
     return flops / 2 if arguments.get("is_causal") else flops
 
 
+def _is_aligned(call: Call) -> bool:
+    return not any(max(o.strides[-2:]) % 8 for o in (*call.inputs[-2:], *call.outputs))
+
+
 def _flops_per_ns(call: Call, card: Card) -> float:
     name, dtype = call.operator.name, call.inputs[0].dtype
     is_convolution = "convolution" in name
@@ -58,6 +64,8 @@ def _flops_per_ns(call: Call, card: Card) -> float:
         tflops = card.float32_tflops
     if aten.is_attention(name):
         rate = _ATTENTION_RATE_WITH_DROPOUT if call.arguments.get("dropout_p") else _ATTENTION_RATE
+    elif name in aten.MATRIX_PRODUCTS and dtype in _HALVES and not _is_aligned(call):
+        rate = min(_UNALIGNED_RATE, _UNALIGNED_MOST_TFLOPS / tflops)
     else:
         rate = _CONVOLUTION_RATE if is_convolution else _PRODUCT_RATE
     return tflops * 1000 * rate

@@ -19,6 +19,8 @@ def finish(log: CallLog, name: str, wanted: torch.device | None, card: Card) -> 
         raise InputError("no PyTorch operator ran while the tape was recording")
     device = log.busiest_device() if wanted is None else _find(wanted, log)
     source = describe_source(device, log.estimated)
+    if log.modules:
+        source["modules"] = {m.name: {"type": m.type, "calls": m.calls} for m in log.modules}
     calls = [call for call in log.calls if _runs_on(call, device)]
     if log.estimated:
         source["cost_model"] = card.name

@@ -83,6 +83,9 @@ class Operator:
         elif function.namespace == "c10d":  # these schemas mark nothing
             self._written = list(self._positions)
 
+    def takes(self, name: str) -> bool:
+        return name in self._positions
+
     def argument(self, name: str, args: Arguments, kwargs: Keywords) -> Any:
         """None if the operator has no such argument."""
         at = self._positions.get(name, len(args))

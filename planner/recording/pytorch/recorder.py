@@ -14,7 +14,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from planner.pytorch_internals import autograd, dispatch
+from planner.pytorch_internals import autograd, dispatch, fake
 from planner.recording.pytorch import meters
 from planner.recording.pytorch.call_log import Call, CallLog, Operand, Storage
 from planner.recording.pytorch.interception import Interceptor
@@ -71,6 +71,7 @@ class Recorder(Interceptor):  # type: ignore[no-untyped-call]
         self._workspaces: dict[str, int] = {}
         self._charges = meters.Charges()
         self._sites = Sites()
+        self.log.modules = self._sites.called
         self._awaiting_autograd: tuple[Call, list[weakref.ref[torch.Tensor]]] | None = None
         self._in_optimizer = False
         self._phase = "forward"
@@ -171,6 +172,11 @@ class Recorder(Interceptor):  # type: ignore[no-untyped-call]
             if is_parameter:
                 self._count_gradient(tensor)
 
+    def adopt(self, memory: torch.UntypedStorage, storage: Storage) -> None:
+        """Watches a living storage under a record that is in the log already."""
+        address = dispatch.storage_key(memory)
+        self._live[address] = storage, weakref.ref(memory, lambda _: self._on_free(address))
+
     def renew(self, memory: torch.UntypedStorage) -> None:
         """From here on it is another storage, of the size that it has now."""
         address = dispatch.storage_key(memory)
@@ -231,6 +237,8 @@ class Recorder(Interceptor):  # type: ignore[no-untyped-call]
             return self._operand(parts[-1], "input") if parts else None
         if isinstance(value, list | tuple):
             return [self._describe(item) for item in value]
+        if isinstance(value, torch.device):
+            return fake.as_shown(value)
         return None if isinstance(value, torch.UntypedStorage) else value
 
     def _label(self, tensors: Iterable[torch.Tensor], kind: str, only: str | None = None) -> None:
@@ -265,8 +273,7 @@ class Recorder(Interceptor):  # type: ignore[no-untyped-call]
         address = dispatch.storage_key(memory)
         if address not in self._live:
             self.log.storages.append(Storage(0, device, kind, None))
-            watch = weakref.ref(memory, lambda _: self._on_free(address))
-            self._live[address] = self.log.storages[-1], watch
+            self.adopt(memory, self.log.storages[-1])
         return self._live[address][0]
 
     def _on_free(self, address: int) -> None:

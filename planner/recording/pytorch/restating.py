@@ -27,7 +27,7 @@ def _plain(value: Any, positions: dict[Any, int]) -> Any:
     return value if isinstance(value, int | str | None) else str(value)
 
 
-def _gradient_summed_into(call: Call, time: int) -> Operand | None:
+def gradient_summed_into(call: Call, time: int) -> Operand | None:
     """Unwatched, autograd adds a gradient to the last in place, if nothing else holds that one."""
     is_sum = call.phase == "backward" and call.operator.name == "add" and len(call.inputs) == 2
     if not is_sum or call.differentiable:
@@ -35,6 +35,21 @@ def _gradient_summed_into(call: Call, time: int) -> Operand | None:
     first, total = call.inputs[0], call.outputs[0]
     is_spent = first.storage.freed == time + 1 and first.storage.size == total.storage.size
     return first if is_spent and first[1:] == total[1:] else None
+
+
+def op_record(call: Call) -> OpRecord:
+    """All that does not depend on the trace's buffers."""
+    return OpRecord(
+        call.operator.name,
+        cost=call.cost,
+        recomputable=not call.operator.is_collective,
+        elementwise=call.operator.is_elementwise,
+        random=call.random,
+        module=call.site.scope.name if call.site.scope else None,
+        line=call.site.line,
+        phase=call.phase,
+        overload=call.operator.overload,
+    )
 
 
 class _Restatement:
@@ -65,17 +80,7 @@ class _Restatement:
             return  # a view of a storage that is no operand; it is named when it is read
         created = [storage for storage in call.created if storage.device == self._device]
         changed = [s for s in dict.fromkeys(o.storage for o in written) if s not in created]
-        op = OpRecord(
-            call.operator.name,
-            cost=call.cost,
-            recomputable=not call.operator.is_collective,
-            elementwise=call.operator.is_elementwise,
-            random=call.random,
-            module=call.site.scope.name if call.site.scope else None,
-            line=call.site.line,
-            phase=call.phase,
-            overload=call.operator.overload,
-        )
+        op = op_record(call)
         builder, first_new = self.builder, len(self.builder.buffers)
         read = builder.add_op(op, inputs, changed, created, outputs, call.workspace)
         self._call_of_op.append(time)
@@ -86,7 +91,7 @@ class _Restatement:
         positions = {operand: at[buffer.id] for operand, buffer in read.items()}
         op.arguments = {name: _plain(value, positions) for name, value in call.arguments.items()}
         self._mark_for_backward(op, call, read, builder.buffers[first_new:])
-        if (old := _gradient_summed_into(call, time)) and old in read:
+        if (old := gradient_summed_into(call, time)) and old in read:
             version = builder.current[old.storage]
             if version.maker:
                 builder.current[created[0]].whole.overwrites = version.whole.id

@@ -33,6 +33,8 @@ class Scope:
     module: weakref.ref[torch.nn.Module]
     name: str  # as `named_modules` of its root spells it
     root: "Scope | None"
+    type: str
+    calls: int = 0
 
 
 class Site(NamedTuple):
@@ -76,7 +78,8 @@ class Sites:
 
     def __init__(self) -> None:
         self._scopes: dict[int, Scope] = {}
-        self._roots: dict[Scope, str] = {}  # with their class names
+        self._roots: dict[Scope, None] = {}
+        self.called: list[Scope] = []
         self._of_node: dict[int, Site] = {}
         self._latest = Site()
         self._thread = _Thread()
@@ -116,20 +119,26 @@ class Sites:
         open_scopes = self._thread.open_scopes
         scope = self._scope_of(module)
         if scope is None and open_scopes:
-            scope = open_scopes[-1]  # made on the spot, as a loss often is
-        open_scopes.append(scope or self._add_root(module))
+            open_scopes.append(open_scopes[-1])  # made on the spot, as a loss often is
+            return
+        open_scopes.append(scope := scope or self._add_root(module))
+        if autograd.running_node() is None:
+            self.called += [] if scope.calls else [scope]
+            scope.calls += 1
 
     def _leave(self, *_: Any) -> None:
         del self._thread.open_scopes[-1:]  # none is open if the recording began inside a module
 
     def _add_root(self, root: torch.nn.Module) -> Scope:
-        top = self._scope_of(root) or Scope(weakref.ref(root), "", None)
+        top = self._scope_of(root) or Scope(weakref.ref(root), "", None, type(root).__name__)
         for name, module in root.named_modules():
-            scope = self._scope_of(module) or Scope(weakref.ref(module), name, top)
+            scope = self._scope_of(module) or Scope(
+                weakref.ref(module), name, top, type(module).__name__
+            )
             scope = top if module is root else scope
             self._roots.pop(scope, None)
             scope.name, scope.root, self._scopes[id(module)] = name, top, scope
-        self._roots[top] = type(root).__name__
+        self._roots[top] = None
         return top
 
     def _find_owners(self) -> None:
@@ -145,7 +154,7 @@ class Sites:
         sizes = Counter(scope.root for scope in self._scopes.values())
         prefixes, seen = {}, Counter[str]()
         for root in sorted(self._roots, key=lambda root: -sizes[root])[1:]:
-            seen[name := self._roots[root]] += 1
+            seen[name := root.type] += 1
             prefixes[root] = name if seen[name] == 1 or sizes[root] <= 1 else f"{name}{seen[name]}"
         for scope in {*self._scopes.values(), *self._roots}:
             if scope.root in prefixes:

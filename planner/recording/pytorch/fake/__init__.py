@@ -1,0 +1,1 @@
+"""Running a CUDA program with no GPU and no memory for its tensors, as CUDA would run it."""

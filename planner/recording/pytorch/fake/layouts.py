@@ -1,0 +1,120 @@
+"""The shapes, strides and types of an operator's results, from PyTorch's meta kernels."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from planner.recording.pytorch.fake.placeholders import Layout, values_of
+from planner.recording.pytorch.operators import Arguments, Keywords, Operator, tensors_in
+
+_META = torch.device("meta")
+_DATA_DEPENDENT = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+
+
+class NeedsDataError(Exception):
+    """The result's shape depends on values that nobody knows."""
+
+
+class Argument(NamedTuple):
+    """A result that is one of the call's own tensors, perhaps resized."""
+
+    position: int
+    layout: Layout
+
+
+def mapped(function: Callable[[Any], Any], value: Any, kind: Any = torch.Tensor) -> Any:
+    """`value`, with `function` applied to each item of that kind, however deep in lists."""
+    if isinstance(value, kind):
+        return function(value)
+    if type(value) in (list, tuple):
+        return type(value)(mapped(function, item, kind) for item in value)
+    return value
+
+
+def _key(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return value.dtype, value.shape, value.stride()
+    if type(value) in (list, tuple):
+        return tuple(map(_key, value))
+    return None if isinstance(value, torch.Generator) else (type(value), value)
+
+
+def _without_masks(operator: Operator, args: Arguments) -> Arguments:
+    """Indexing with a known mask is indexing with positions, whose count gives the shape."""
+    if operator.name == "masked_select" and (mask := values_of(args[1])) is not None:
+        shape = torch.broadcast_shapes(args[0].shape, mask.shape)  # type: ignore[no-untyped-call]
+        return args[0].expand(shape), list(mask.expand(shape).nonzero().unbind(1))
+    indices: list[Any] = []
+    for index in args[1]:
+        if index is None or index.dtype not in (torch.bool, torch.uint8):
+            indices.append(index)
+        elif (mask := values_of(index)) is None:
+            raise NeedsDataError(operator.name)
+        else:
+            indices += mask.nonzero().unbind(1)
+    return args[0], indices
+
+
+def _in_cudnns_order(operator: Operator, args: Arguments, result: Any) -> Any:
+    """A convolution's results have their channels last if its image or its weight has."""
+    operands = args[1:3] if operator.name.endswith("backward") else args[:2]
+    order = _CHANNELS_LAST.get(operands[0].dim())
+    if order is None or not any(
+        tensor.is_contiguous(memory_format=order) and not tensor.is_contiguous()
+        for tensor in operands
+    ):
+        return result
+    return mapped(lambda t: t.contiguous(memory_format=order) if t.dim() > 3 else t, result)
+
+
+def _work_out(operator: Operator, function: Any, args: Arguments, kwargs: Keywords) -> Any:
+    def as_meta(tensor: torch.Tensor) -> torch.Tensor:
+        return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=_META)
+
+    args = mapped(as_meta, tuple(args))
+    kwargs = {k: None if k == "generator" else mapped(as_meta, v) for k, v in kwargs.items()}
+    if operator.takes("device"):
+        kwargs["device"] = _META
+    result = function(*args, **kwargs)
+    if operator.name in ("convolution", "convolution_backward"):
+        result = _in_cudnns_order(operator, args, result)
+    positions = {id(t): at for at, t in enumerate(tensors_in([*args, *kwargs.values()]))}
+
+    def describe(tensor: torch.Tensor) -> Layout | Argument:
+        layout = Layout.of(tensor)
+        return Argument(positions[id(tensor)], layout) if id(tensor) in positions else layout
+
+    return mapped(describe, result)
+
+
+class Layouts:
+    """A model repeats its layers, and meta kernels are slow, so each answer is remembered."""
+
+    def __init__(self) -> None:
+        self._known: dict[Any, Any] = {}
+
+    def of_results(self, operator: Operator, args: Arguments, kwargs: Keywords) -> Any:
+        """The call's results, with a `Layout` or an `Argument` for each tensor."""
+        function = operator.function
+        if operator.name in ("index", "masked_select"):
+            if operator.name == "masked_select" and values_of(args[1]) is None:
+                raise NeedsDataError(operator.name)
+            function, args = torch.ops.aten.index.Tensor, _without_masks(operator, args)
+        key = (
+            function,
+            _key(args),
+            tuple(kwargs),
+            _key([*kwargs.values()]),
+            torch.get_default_dtype(),
+        )
+        if key not in self._known:
+            try:
+                self._known[key] = _work_out(operator, function, args, kwargs)
+            except RuntimeError as error:
+                has_no_rule = isinstance(error, NotImplementedError)
+                if has_no_rule or not _DATA_DEPENDENT.isdisjoint(function.tags):
+                    raise NeedsDataError(operator.name) from error
+                raise
+        return self._known[key]
