@@ -5,7 +5,7 @@ from itertools import accumulate
 
 from msgspec.structs import replace
 
-from planner.core.records import OpRecord
+from planner.core.records import BufferRecord, OpRecord
 from planner.core.trace import Trace
 from planner.passes.checkpointing import Checkpointing, Segment
 from planner.passes.editing import Draft
@@ -25,8 +25,19 @@ class _Rewriter:
         repeats: dict[int, list[OpRecord]] = {}
         for segment in self._segments:
             repeats[segment.backward[0]] = self._repeat(segment)
+            self._save_random_state(segment)
         ops = self.draft.ops
         self.draft.ops = [new for at, op in enumerate(ops) for new in (*repeats.get(at, ()), op)]
+
+    def _save_random_state(self, segment: Segment) -> None:
+        resumed = self._position[segment.backward[0]]
+        for start, end in [
+            (self._position[segment.forward.start], self._after(segment.backward[-1] + 1)),
+            (resumed - len(segment.repeated), resumed),
+        ]:
+            if (size := self._model.random_state_bytes) and start < end:
+                name = self.draft.unused_id(f"random-state-{start}")
+                self.draft.add(BufferRecord(name, size, "workspace", start, end))
 
     def _after(self, end: int) -> int:
         """A recorded end of life, among the operators with their repeats."""

@@ -20,6 +20,7 @@ from planner.passes.baseline import as_recorded
 from planner.passes.module_calls import ModuleCalls, ancestry
 
 _PARAMETER, _PARAMETER_GRADIENT = KINDS.index("parameter"), KINDS.index("parameter-gradient")
+_HOST_GENERATOR_BYTES = 5056  # its state, which each call saves, and each repeat once more
 
 
 class Prediction(NamedTuple):
@@ -60,6 +61,7 @@ class Checkpointing:
                 "to: record a training step of an nn.Module with `planner record` or a Tape"
             )
         self.trace, self.calls = trace, ModuleCalls(trace)
+        self.random_state_bytes = _HOST_GENERATOR_BYTES if trace.device == "cpu" else 0
         lifetimes = Lifetimes(trace, 1, as_recorded=True)
         self.recorded = lifetimes.blocks
         allocation = np.full(len(trace.buffers), NONE)
@@ -126,7 +128,10 @@ class Checkpointing:
         load, between = _load(start, end, size, steps), _load(start + 1, end, size, steps)
         for segment in segments:
             at = segment.backward[0]
-            load[at] = max(load[at], between[at] + segment.repeat_bytes)
+            repeating = between[at] + segment.repeat_bytes + self.random_state_bytes
+            load[at] = max(load[at], repeating)
+        for segment in segments:
+            load[segment.forward.start : segment.backward[-1] + 1] += self.random_state_bytes
         return load + self.trace.external_bytes(1)
 
     def predict(self, modules: Iterable[str]) -> Prediction:
