@@ -41,6 +41,10 @@ def as_shown(device: torch.device) -> torch.device:
     return torch.device("cuda", device.index - _FIRST_GPU_INDEX) if is_stand_in(device) else device
 
 
+def is_standing_in() -> bool:
+    return "device" in vars(torch.Tensor)
+
+
 def true_device(tensor: torch.Tensor) -> torch.device:
     return stand_in_for(_TENSOR_DEVICE(tensor))
 
@@ -164,9 +168,11 @@ def below_autocast() -> AbstractContextManager[object]:
     return torch._C._ExcludeDispatchKeyGuard(keys)
 
 
-def finished_work() -> Any:
+def finished_work(result: Any) -> Any:
     """What a collective returns."""
-    return torch._C._distributed_c10d.FakeWork().boxed()
+    future: torch.futures.Future[Any] = torch.futures.Future()
+    future.set_result(result)
+    return torch._C._distributed_c10d._create_work_from_future(future).boxed()
 
 
 def register_fake_process_group() -> None:
@@ -174,8 +180,9 @@ def register_fake_process_group() -> None:
 
 
 def load_compiler() -> None:
-    """It asks about GPUs when it is imported, and remembers."""
-    import torch._dynamo  # noqa: F401
+    """These ask about GPUs when they are imported, and remember."""
+    import torch._dynamo
+    import torch.utils.flop_counter  # noqa: F401
 
 
 def loading_in_process() -> AbstractContextManager[object]:
@@ -184,8 +191,7 @@ def loading_in_process() -> AbstractContextManager[object]:
     in_process = loader._SingleProcessDataLoaderIter
 
     def iterate(self: Any) -> Any:
-        self.num_workers, self.timeout, self.persistent_workers = 0, 0, False
-        self.pin_memory = False
+        vars(self).update(num_workers=0, timeout=0, persistent_workers=False, pin_memory=False)
         return in_process(self)  # type: ignore[no-untyped-call]
 
     return patch.object(loader.DataLoader, "_get_iterator", iterate)

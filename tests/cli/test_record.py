@@ -173,3 +173,35 @@ def test_failures_are_one_message_and_write_nothing(record, source, options, cau
 def test_a_missing_script(tmp_path):
     result = run("record", tmp_path / "none.py", "-o", tmp_path / "out.json")
     assert (result.status, "No such file" in result.stderr) == (2, True)
+
+
+OPTIMIZERS = """
+import torch
+model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Tanh())
+weights, biases = (torch.optim.SGD([p]) for p in model.parameters())
+for _ in range(6):
+    model(torch.ones(8)).sum().backward()
+    weights.step()
+"""
+
+
+def test_a_step_ends_when_every_optimizer_has_stepped(record):
+    assert record(OPTIMIZERS + "    biases.step()", "--skip", 1, "--steps", 1).status == 0
+    assert planner.load("out.json").ops.names[0] == "ones"
+    assert (
+        count("tanh"),
+        list(planner.load("out.json").ops.phase.values()).count("optimizer"),
+    ) == (1, 2)
+
+
+def test_an_optimizer_that_never_steps_is_not_waited_for(record):
+    result = record(OPTIMIZERS, "--skip", 1, "--steps", 2)
+    assert (count("tanh"), "do not step in turn" in result.stderr) == (2, True)
+
+
+def test_tensors_that_the_step_never_touches_are_counted(record):
+    peaks = []
+    for idle in ("", "average = torch.ones(1000)\n"):
+        record("import torch\n" + idle + OPTIMIZERS, "--skip", 1, "--steps", 1)
+        peaks.append(planner.load("out.json").live_bytes)
+    assert peaks[1] - peaks[0] == 4000

@@ -49,15 +49,14 @@ def training_step(device="cpu"):
     return step
 
 
-@pytest.mark.parametrize("device", DEVICES)
-def test_sizes_frees_and_results(device):
+def test_sizes_frees_and_results():
     def code(x):
         a = x + 1
         b = a * 2
         del a
         return b.sum(0)
 
-    recording = Recording(code, torch.ones(4, 256, device=device))
+    recording = Recording(code, torch.ones(4, 256))
     assert [op.name for op in recording.ops] == ["add", "mul", "sum"]
     found = [(b.size, b.end, b.keep) for b in recording.buffers.values()]
     assert found == [(4096, None, False), (4096, 2, False), (4096, 3, False), (1024, None, True)]
@@ -65,7 +64,7 @@ def test_sizes_frees_and_results(device):
     assert recording.trace.alignment == 512
     assert all(op.cost > 0 for op in recording.ops)
     assert recording.trace.source["costs"] == "measured"
-    assert recording.trace.device.startswith(device)
+    assert recording.trace.device == "cpu"
 
 
 def test_a_write_to_a_slice_makes_a_version_of_the_whole_storage():
@@ -287,8 +286,7 @@ def test_cuda_costs_are_the_kernels_and_the_peak_is_pytorchs():
     x = torch.ones(8192, 8192, device="cuda")
     (x @ x).relu().sum()
     torch.cuda.reset_peak_memory_stats()
-    others = torch.cuda.memory_allocated() - x.nbytes
     recording = Recording(lambda: (x @ x).relu())
     assert recording.op("mm").cost > 5 * recording.op("relu").cost
-    assert recording.trace.live_bytes == torch.cuda.max_memory_allocated() - others
+    assert recording.trace.live_bytes == torch.cuda.max_memory_allocated()
     assert recording.trace.source["device"] == torch.cuda.get_device_name()

@@ -60,14 +60,13 @@ def _is_working_out_shapes() -> bool:
 
 
 class Recorder(Interceptor):  # type: ignore[no-untyped-call]
-    """With `measuring` off, nothing is timed: the tensors only stand in for real ones."""
-
-    def __init__(self, *, measuring: bool = True, host_workspaces: bool = False) -> None:
+    def __init__(self, *, host_workspaces: bool = False) -> None:
         super().__init__()
-        self.log = CallLog(estimated=not measuring)
+        self._measuring = not fake.is_standing_in()
+        self.log = CallLog(estimated=not self._measuring)
         self.ran_backward = False
         self._live: dict[int, tuple[Storage, weakref.ref[Any]]] = {}  # by address, which recurs
-        self._measuring, self._host_workspaces = measuring, host_workspaces
+        self._host_workspaces = host_workspaces
         self._workspaces: dict[str, int] = {}
         self._charges = meters.Charges()
         self._sites = Sites()

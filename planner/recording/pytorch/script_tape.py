@@ -21,10 +21,9 @@ class ScriptTape(Tape):
 
     def __init__(self, name: str, device: str | None, gpu: str | None, fake: bool) -> None:
         super().__init__(name, device=device, gpu=gpu)
-        self._fake = fake
         self._earlier = weakref.WeakValueDictionary({id(t): t for t in _all_tensors()})
 
     def _new_recorder(self) -> Recorder:
-        recorder = Recorder(measuring=not self._fake, host_workspaces=True)
+        recorder = Recorder(host_workspaces=True)
         recorder.count(tensor for tensor in _all_tensors() if id(tensor) not in self._earlier)
         return recorder

@@ -9,6 +9,7 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 from planner.core.cards import Card
 
@@ -22,6 +23,7 @@ _ZERO = (
     *("current_device", "current_device_index", "memory_allocated", "max_memory_allocated"),
     *("memory_reserved", "max_memory_reserved"),
 )
+_DEVICE_POSITIONS = {"device": 0, "_parse_to": 0, "to": 1, "cuda": 1}
 
 
 class _Queue:
@@ -54,6 +56,21 @@ class _Queue:
         return 1.0
 
 
+class NumberedDevices(TorchFunctionMode):
+    """A bare number names a GPU, but PyTorch's C++ looks for a real one to learn its kind."""
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if type(kwargs.get("device")) is int:
+            kwargs = kwargs | {"device": f"cuda:{kwargs['device']}"}
+        at = _DEVICE_POSITIONS.get(getattr(func, "__name__", ""), len(args))
+        if at < len(args) and type(args[at]) is int:
+            args = *args[:at], f"cuda:{args[at]}", *args[at + 1 :]
+        return func(*args, **kwargs)
+
+
 def _generators_on_the_host() -> type:
     generator = torch.Generator
 
@@ -70,7 +87,14 @@ def _generators_on_the_host() -> type:
 def _answers(card: Card) -> dict[str, Any]:
     major, minor = card.capability
     properties = SimpleNamespace(
-        name=card.name.upper(), major=major, minor=minor, total_memory=card.memory_bytes
+        name=card.name.upper(),
+        major=major,
+        minor=minor,
+        total_memory=card.memory_bytes,
+        is_integrated=False,
+        multi_processor_count=128,
+        memory_bus_width=4000,  # in bits, and the clock in kHz: together they give the bandwidth
+        memory_clock_rate=card.gigabytes_per_second * 1000,
     )
     gpus = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     answers: dict[str, Any] = dict.fromkeys(_IDLE) | dict.fromkeys(_ZERO, 0)
@@ -109,6 +133,8 @@ def answering_as(card: Card) -> Iterator[None]:
         stack.enter_context(patch.object(torch, "Generator", _generators_on_the_host()))
         stack.enter_context(patch.multiple(torch, Stream=_Queue, Event=_Queue))
         stack.enter_context(patch.object(torch.Tensor, "record_stream", always(None)))
+        stack.enter_context(patch.object(torch.Tensor, "pin_memory", lambda tensor, *_: tensor))
+        stack.enter_context(patch("torch.backends.cudnn.is_acceptable", always(False)))
         ranges: Any = dict.fromkeys(("range_push", "range_pop", "mark"), always(0))
         stack.enter_context(patch.multiple(torch.cuda.nvtx, **ranges))
         if torch.version.cuda is None:  # libraries read it to learn which types the card has

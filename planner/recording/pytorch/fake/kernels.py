@@ -1,14 +1,21 @@
 """Stands in for every kernel: it computes what is small and known, and only shapes the rest."""
 
 from collections.abc import Callable
-from functools import partial
+from contextlib import suppress
 from typing import Any
 
 import torch
 
 from planner.core import aten
 from planner.pytorch_internals import dispatch, fake
-from planner.recording.pytorch.fake.layouts import Argument, Layouts, NeedsDataError, mapped
+from planner.recording.pytorch.fake.guesses import guess_values
+from planner.recording.pytorch.fake.layouts import (
+    Argument,
+    Layouts,
+    NeedsDataError,
+    as_meta,
+    mapped,
+)
 from planner.recording.pytorch.fake.placeholders import (
     MADE_UP,
     Layout,
@@ -22,27 +29,10 @@ from planner.recording.pytorch.fake.placeholders import (
 from planner.recording.pytorch.interception import Interceptor
 from planner.recording.pytorch.operators import Arguments, Keywords, Operator, tensors_in
 
-_EVEN_CHOICES = "choices that depend on data, such as routing to experts, were spread evenly"
-_CHOOSERS = ("topk", "argmax", "argmin", "max", "min", "sort", "multinomial")
-_COMPARISONS = ("equal", "allclose", "is_pinned")
+_QUESTIONS = ("equal", "allclose", "is_pinned")
+_UNCHANGED = ("::wait_tensor", "::_wrap_tensor_autograd")
 _DEAR = ("convolution", "attention", "rnn", "_mm")
-
-
-def _reads_values(operator: Operator) -> bool:
-    return not (operator.name.endswith("_like") or operator.name.startswith("new_"))
-
-
-def _is_dear(operator: Operator) -> bool:
-    return operator.name in aten.MATRIX_PRODUCTS or any(word in operator.name for word in _DEAR)
-
-
-def _spread_evenly(choices: torch.Tensor, among: torch.Tensor, dim: int | None) -> torch.Tensor:
-    """Each row takes the next few options in turn. Early ones are often special, as tokens are."""
-    options = among.numel() if dim is None or not among.dim() else among.shape[dim]
-    keeps_dim = dim is not None and choices.dim() == among.dim() > 0
-    shape = choices.movedim(dim, -1).shape if keeps_dim and dim is not None else choices.shape
-    turns = ((torch.arange(choices.numel()) + options // 2) % max(options, 1)).view(shape)
-    return turns.movedim(-1, dim) if keeps_dim and dim is not None else turns
+_NOT_COMPUTED = object()
 
 
 class FakeKernels(Interceptor):  # type: ignore[no-untyped-call]
@@ -55,191 +45,136 @@ class FakeKernels(Interceptor):  # type: ignore[no-untyped-call]
 
     def intercept(self, operator: Operator, args: Arguments, kwargs: Keywords) -> Any:
         with fake.unwatched():
-            tensors = tensors_in([*args, *kwargs.values()])
-            device = _result_device(tensors, kwargs)
-            if device.type == "cpu" and not dispatch.faking():
-                if operator.name in ("set_", "resize_", "resize_as_"):
-                    return self._move_to_storage(operator, args, kwargs)
-                if not operator.is_view:
-                    return self._call(operator, args, kwargs, tensors, device)
+            if operator.name in ("resize_", "resize_as_"):
+                _make_room(args[0], getattr(args[1], "shape", args[1]))
+            elif not (operator.is_view or operator.name == "set_" or dispatch.faking()):
+                call = _Call(operator, args, kwargs)
+                if call.device.type == "cpu":
+                    return self._answer(call)
         return operator.function(*args, **kwargs)
 
-    def _call(
-        self,
-        operator: Operator,
-        args: Arguments,
-        kwargs: Keywords,
-        tensors: list[torch.Tensor],
-        device: torch.device,
-    ) -> Any:
-        if operator.name == "_local_scalar_dense":
-            return read(args[0], self._note).item()
-        if operator.name == "_pin_memory":
-            return args[0].detach()
-        if kwargs.get("pin_memory"):
-            kwargs = {**kwargs, "pin_memory": False}
-        placeholders = list(map(placeholder_of, tensors)) if _reads_values(operator) else []
-        is_known = not any(p and p.contents is None for p in placeholders)
-        is_known &= not (_reads_values(operator) and any(t.is_meta for t in tensors))
-        guess = next((p.guess for p in placeholders if p and p.guess), None)
-        if operator.name in _COMPARISONS and not is_known:
+    def _answer(self, call: "_Call") -> Any:
+        name = call.operator.name
+        if name == "_local_scalar_dense":
+            return read(call.args[0], self._note).item()
+        if name.endswith(_UNCHANGED):
+            return call.args[0].detach()
+        if name.endswith("_") and call.written:
+            return call.in_place()
+        if name in _QUESTIONS and not call.is_known:
             self._note(MADE_UP)
             return False
-
-        written = operator.written(args, kwargs)
-        if operator.name.endswith("_") and written:
-            computed = is_known and self._compute(operator, args, kwargs, strict=False)
-            return self._finish_in_place(operator, args, written, bool(computed), guess)
         try:
-            if operator.name in _COMPARISONS or any(t.layout != torch.strided for t in tensors):
-                raise NeedsDataError(operator.name)
-            layouts = self._layouts.of_results(operator, args, kwargs)
+            if name in _QUESTIONS or any(t.layout != torch.strided for t in call.tensors):
+                raise NeedsDataError(name)
+            layouts = self._layouts.of_results(call.operator, call.args, call.kwargs)
         except NeedsDataError:
-            if not is_known:
+            if not call.is_known:
                 raise
-            if guess:
-                self._note(guess)
-            [values] = self._compute(operator, args, kwargs, strict=True)
-            return mapped(partial(_holding, device=device, guess=guess), values)
+            if call.guess:
+                self._note(call.guess)
+            return mapped(call.holding, call.compute())
+        return call.shaped_as(layouts)
 
-        found: list[Layout | Argument] = []
-        mapped(found.append, layouts, Layout | Argument)
-        is_small = all(isinstance(layout, Layout) and layout.is_small for layout in found)
-        computed = []
-        fills_real = written and not any(placeholders)
-        if is_known and (is_small or fills_real) and not _is_dear(operator):
-            computed = self._compute(operator, args, kwargs, strict=not fake.is_stand_in(device))
-            if (
-                computed
-                and device == fake.HOST
-                and not guess
-                and not any(map(placeholder_of, written))
-            ):
-                return computed[0]
-        result = mapped(partial(_make, tensors=tensors, device=device), layouts, Layout | Argument)
-        _mark_written(operator, written, bool(computed), guess)
-        results = tensors_in([result])
-        if computed:
-            for tensor, values in zip(results, tensors_in(computed), strict=False):
-                if not any(tensor is target for target in written):
-                    set_values(tensor, values, guess)
+
+class _Call:
+    def __init__(self, operator: Operator, args: Arguments, kwargs: Keywords) -> None:
+        self.operator, self.args = operator, args
+        self.kwargs = {**kwargs, "pin_memory": False} if kwargs.get("pin_memory") else kwargs
+        self.tensors = tensors_in([*args, *kwargs.values()])
+        self.written = operator.written(args, kwargs)
+        if wanted := kwargs.get("device"):
+            self.device = fake.stand_in_for(wanted)
         else:
-            _guess_values(operator, args, kwargs, results)
-        return result
+            devices = map(fake.true_device, self.tensors)
+            self.device = next((device for device in devices if device != fake.HOST), fake.HOST)
 
-    def _compute(
-        self, operator: Operator, args: Arguments, kwargs: Keywords, strict: bool
-    ) -> list[Any]:
-        """The result in a list, which is empty if the CPU lacks a kernel that CUDA may have."""
+        name = operator.name
+        self._reads_values = not (name.endswith("_like") or name.startswith("new_"))
+        inputs = self.tensors if self._reads_values else []
+        placeholders = list(filter(None, map(placeholder_of, inputs)))
+        self.guess = next((p.guess for p in placeholders if p.guess), None)
+        self.is_known = (
+            all(placeholder.is_known for placeholder in placeholders)
+            and not any(tensor.is_meta for tensor in inputs)
+            # Another library's kernel for a GPU may have no twin on the CPU.
+            and (operator.is_builtin or name.startswith("c10d::") or self.device == fake.HOST)
+        )
 
+    def compute(self) -> Any:
         def known(tensor: torch.Tensor) -> torch.Tensor:
-            values = values_of(tensor) if _reads_values(operator) else None
+            values = values_of(tensor) if self._reads_values else None
             if values is None:
-                return torch.empty_strided(
-                    tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta"
-                )
-            return values.float() if operator.name == "histc" else values
+                return as_meta(tensor)
+            return values.float() if self.operator.name == "histc" else values  # CUDA counts ints
 
-        kwargs = {name: mapped(known, value) for name, value in kwargs.items()}
-        if operator.takes("device"):
+        kwargs = {name: mapped(known, value) for name, value in self.kwargs.items()}
+        if self.operator.takes("device"):
             kwargs["device"] = fake.HOST
-        try:
-            result = operator.function(*mapped(known, tuple(args)), **kwargs)
-        except RuntimeError:
-            if strict:
-                raise
-            return []
-        return [result.zero_() if "empty" in operator.name else result]
+        result = self.operator.function(*mapped(known, tuple(self.args)), **kwargs)
+        return result.zero_() if "empty" in self.operator.name else result
 
-    def _finish_in_place(
-        self,
-        operator: Operator,
-        args: Arguments,
-        written: list[torch.Tensor],
-        computed: bool,
-        guess: str | None,
-    ) -> Any:
-        _mark_written(operator, written, computed, guess)
-        kinds = [str(result.type) for result in dispatch.schema_of(operator.function).returns]
-        results = [fake.finished_work() if "Work" in kind else args[0] for kind in kinds]
+    def holding(self, values: torch.Tensor) -> torch.Tensor:
+        if values.layout != torch.strided or (self.device == fake.HOST and not self.guess):
+            return values
+        tensor = new_tensor(Layout.of(values), self.device, has_memory=True)
+        set_values(tensor, values, self.guess)
+        return tensor
+
+    def in_place(self) -> Any:
+        self._try_computing(is_small=True)
+        kinds = [str(result.type) for result in dispatch.schema_of(self.operator.function).returns]
+        first = self.args[0]
+        results = [fake.finished_work(first) if "Work" in kind else first for kind in kinds]
         return results[0] if len(results) == 1 else tuple(results) or None
 
-    def _move_to_storage(self, operator: Operator, args: Arguments, kwargs: Keywords) -> Any:
-        """A placeholder cannot grow, and a loaded file's storage is on the host."""
-        tensor, device = args[0], fake.true_device(args[0])
-        if operator.name == "set_":
-            return operator.function(*args, **kwargs)
-        shape = args[1] if operator.name == "resize_" else args[1].shape
-        layout = Layout.of(torch.empty(shape, dtype=tensor.dtype, device="meta"))
-        is_real = placeholder_of(tensor) is None
-        if layout.storage_bytes > tensor.untyped_storage().nbytes() and not (
-            is_real and layout.is_small
-        ):
-            return _regrow(tensor, layout, device)
-        return operator.function(*args, **kwargs)
+    def shaped_as(self, layouts: Any) -> Any:
+        found: list[Layout | Argument] = []
+        mapped(found.append, layouts, Layout | Argument)
+        values = self._try_computing(all(isinstance(f, Argument) or f.is_small for f in found))
+        is_real = self.device == fake.HOST and not any(map(placeholder_of, self.written))
+        if values is not _NOT_COMPUTED and is_real and not self.guess:
+            return values
+        result = mapped(self._make, layouts, Layout | Argument)
+        results = tensors_in([result])
+        new = [at for at, layout in enumerate(found) if isinstance(layout, Layout)]
+        if values is _NOT_COMPUTED:
+            guess_values(self.operator, self.args, self.kwargs, [results[at] for at in new])
+        else:
+            computed = tensors_in([values])
+            for at in new:
+                set_values(results[at], computed[at], self.guess)
+        return result
 
+    def _try_computing(self, is_small: bool) -> Any:
+        name, result = self.operator.name, _NOT_COMPUTED
+        is_dear = name in aten.MATRIX_PRODUCTS or any(word in name for word in _DEAR)
+        if self.is_known and is_small and not is_dear:
+            # CUDA has kernels for types that the CPU has none for, and a guess may be out of range.
+            excused = (RuntimeError, IndexError) if self.guess else (NotImplementedError,)
+            with suppress(*excused):
+                result = self.compute()
+        # A loss scaler must find no overflow, or it would skip the optimizer's step.
+        written = self.written[:-1] if name.startswith("_amp_foreach") else self.written
+        for placeholder in filter(None, map(placeholder_of, written)):
+            placeholder.guess = self.guess
+            placeholder.is_known &= result is not _NOT_COMPUTED
+        return result
 
-def _result_device(tensors: list[torch.Tensor], kwargs: Keywords) -> torch.device:
-    if wanted := kwargs.get("device"):
-        return fake.stand_in_for(wanted)
-    return next((d for d in map(fake.true_device, tensors) if d != fake.HOST), fake.HOST)
-
-
-def _regrow(tensor: torch.Tensor, layout: Layout, device: torch.device) -> torch.Tensor:
-    storage = new_storage(layout.storage_bytes, device)
-    return tensor.set_(storage, layout.offset, layout.shape, layout.strides)
-
-
-def _make(
-    layout: Layout | Argument, tensors: list[torch.Tensor], device: torch.device
-) -> torch.Tensor:
-    if isinstance(layout, Layout):
-        return new_tensor(layout, device)
-    tensor = tensors[layout.position]
-    if tensor.shape == layout.layout.shape:
+    def _make(self, layout: Layout | Argument) -> torch.Tensor:
+        if isinstance(layout, Layout):
+            return new_tensor(layout, self.device)
+        tensor = self.tensors[layout.position]
+        if tensor.shape != layout.layout.shape:
+            _make_room(tensor, layout.layout.shape)
+            tensor.resize_(layout.layout.shape)
         return tensor
-    return _regrow(tensor, layout.layout, fake.true_device(tensor))
 
 
-def _holding(values: torch.Tensor, device: torch.device, guess: str | None) -> torch.Tensor:
-    if values.layout != torch.strided or (device == fake.HOST and not guess):
-        return values
-    tensor = new_tensor(Layout.of(values), device)
-    set_values(tensor, values, guess)
-    return tensor
-
-
-def _mark_written(
-    operator: Operator, written: list[torch.Tensor], computed: bool, guess: str | None
-) -> None:
-    if operator.name.startswith("_amp_foreach"):  # a loss scaler finds no overflow, and so steps
-        written = written[:-1]
-    for tensor in written:
-        if placeholder := placeholder_of(tensor):
-            placeholder.guess = guess
-            if not computed:
-                placeholder.contents = None
-
-
-def _guess_values(
-    operator: Operator, args: Arguments, kwargs: Keywords, results: list[torch.Tensor]
-) -> None:
-    """A loss is 1, so that tests on it agree with each other; choices are spread evenly."""
-    for tensor in results:
-        placeholder = placeholder_of(tensor)
-        if placeholder is None or placeholder.size != tensor.nbytes:
-            continue
-        is_choice = operator.name in _CHOOSERS and (
-            len(results) > 1 or operator.name not in ("max", "min")
-        )
-        if (
-            is_choice
-            and tensor is results[-1]
-            and tensor.dtype == torch.int64
-            and Layout.of(tensor).is_small
-        ):
-            dim = -1 if operator.name == "multinomial" else operator.argument("dim", args, kwargs)
-            set_values(tensor, _spread_evenly(tensor, args[0], dim), _EVEN_CHOICES)
-        elif tensor.numel() == 1:
-            is_usual = tensor.dtype != torch.bool or operator.name == "all"
-            set_values(tensor, torch.tensor(is_usual), MADE_UP)
+def _make_room(tensor: torch.Tensor, shape: Any) -> None:
+    """A placeholder cannot grow, and a real tensor must not grow large."""
+    layout = Layout.of(torch.empty(shape, dtype=tensor.dtype, device="meta"))
+    may_grow = placeholder_of(tensor) is None and (layout.is_small or tensor.is_meta)
+    if layout.storage_bytes > tensor.untyped_storage().nbytes() and not may_grow:
+        storage = new_storage(layout.storage_bytes, fake.true_device(tensor), layout.is_small)
+        tensor.set_(storage, 0, layout.shape, layout.strides)

@@ -33,6 +33,10 @@ def mapped(function: Callable[[Any], Any], value: Any, kind: Any = torch.Tensor)
     return value
 
 
+def as_meta(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=_META)
+
+
 def _key(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
         return value.dtype, value.shape, value.stride()
@@ -70,9 +74,6 @@ def _in_cudnns_order(operator: Operator, args: Arguments, result: Any) -> Any:
 
 
 def _work_out(operator: Operator, function: Any, args: Arguments, kwargs: Keywords) -> Any:
-    def as_meta(tensor: torch.Tensor) -> torch.Tensor:
-        return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=_META)
-
     args = mapped(as_meta, tuple(args))
     kwargs = {k: None if k == "generator" else mapped(as_meta, v) for k, v in kwargs.items()}
     if operator.takes("device"):

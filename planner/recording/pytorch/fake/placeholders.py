@@ -1,8 +1,8 @@
 """Tensors that take no memory.
 
-They are plain tensors, so no library takes them for a sign of tracing. Their storages all point
-into one read-only mapping of zeros. Small ones also carry their values where those are known,
-since programs branch on masks, lengths and indices.
+They are plain tensors, so no library takes them for a sign of tracing. Large ones all point into
+one read-only mapping of zeros. Small ones have memory, and values where those are known, since
+programs branch on masks, lengths and indices.
 """
 
 import mmap
@@ -54,8 +54,9 @@ class Placeholder:
     """Stands for one storage's memory."""
 
     size: int
-    contents: torch.UntypedStorage | None = None
-    guess: str | None = None  # what to tell the user if the program depends on the contents
+    memory: torch.UntypedStorage | None = None  # of a small one
+    is_known: bool = False
+    guess: str | None = None  # what to tell the user if the program depends on the values
 
 
 @cache
@@ -64,15 +65,17 @@ def _zeros() -> Any:
     return np.frombuffer(mapping, np.uint8)
 
 
-def new_storage(size: int, device: torch.device) -> torch.UntypedStorage:
-    address = _zeros().ctypes.data + next(_addresses) % (_MAPPED_BYTES // 2)
-    storage: Any = fake.storage_at(address, size, device)
-    storage.placeholder = Placeholder(size)
+def new_storage(size: int, device: torch.device, is_small: bool) -> torch.UntypedStorage:
+    memory = torch.UntypedStorage(size) if is_small else None
+    nowhere = _zeros().ctypes.data + next(_addresses) % (_MAPPED_BYTES // 2)
+    storage: Any = fake.storage_at(nowhere if memory is None else memory.data_ptr(), size, device)
+    storage.placeholder = Placeholder(size, memory)
     return storage  # type: ignore[no-any-return]
 
 
-def new_tensor(layout: Layout, device: torch.device) -> torch.Tensor:
-    return fake.tensor_on(new_storage(layout.storage_bytes, device), *layout)
+def new_tensor(layout: Layout, device: torch.device, has_memory: bool = False) -> torch.Tensor:
+    storage = new_storage(layout.storage_bytes, device, has_memory or layout.is_small)
+    return fake.tensor_on(storage, *layout)
 
 
 def placeholder_of(tensor: torch.Tensor) -> Placeholder | None:
@@ -86,15 +89,16 @@ def values_of(tensor: torch.Tensor) -> torch.Tensor | None:
     """A real tensor on the host that shares its values, if they are known."""
     if (placeholder := placeholder_of(tensor)) is None:
         return tensor
-    known = placeholder.contents
-    return None if known is None else fake.tensor_on(known, *Layout.of(tensor))
+    if placeholder.memory is None or not placeholder.is_known:
+        return None
+    return fake.tensor_on(placeholder.memory, *Layout.of(tensor))
 
 
 def set_values(tensor: torch.Tensor, values: torch.Tensor, guess: str | None) -> None:
-    """`tensor` must be new."""
+    """`tensor` must be new, and have memory."""
     placeholder: Any = placeholder_of(tensor)
-    placeholder.contents, placeholder.guess = torch.UntypedStorage(placeholder.size), guess
-    fake.tensor_on(placeholder.contents, *Layout.of(tensor)).copy_(values)
+    placeholder.is_known, placeholder.guess = True, guess
+    fake.tensor_on(placeholder.memory, *Layout.of(tensor)).copy_(values)
 
 
 def read(tensor: torch.Tensor, note: Callable[[str], None]) -> torch.Tensor:
@@ -135,12 +139,17 @@ def readable(note: Callable[[str], None]) -> Iterator[None]:
     def resize_on_paper(storage: Any, new_size: int) -> Any:
         if not hasattr(storage, "placeholder"):
             return resize(storage, new_size)
-        storage.placeholder = Placeholder(new_size)
+        storage.placeholder.size, storage.placeholder.is_known = new_size, False
         return storage
 
+    def move_on_paper(storage: Any, *, device: Any, non_blocking: bool = False) -> Any:
+        """As `torch.load` does with a file that was saved from a GPU."""
+        return new_storage(storage.nbytes(), fake.stand_in_for(device), is_small=False)
+
+    sizes: Any = {"nbytes": stated_size, "size": stated_size, "resize_": resize_on_paper}
     readers: Any = {name: reading(getattr(torch.Tensor, name)) for name in ("tolist", "numpy")}
     with (
         patch.multiple(torch.Tensor, __repr__=describe, **readers),
-        patch.multiple(storage_type, nbytes=stated_size, size=stated_size, resize_=resize_on_paper),
+        patch.multiple(storage_type, to=move_on_paper, **sizes),
     ):
         yield

@@ -72,7 +72,8 @@ def on_fake_gpu(card: Card, note: Callable[[str], None]) -> Iterator[None]:
     """`note` is told, perhaps often, of each way in which the run differs from a real one."""
     fake.load_compiler()
     with (
-        patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"),  # other threads are not covered
+        # Other threads are not covered, and kernels from a hub could only run on a real GPU.
+        patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1", USE_HUB_KERNELS="NO"),
         fake.loading_in_process(),
         _as_one_rank(),
         fake.stand_ins_shown_as_cuda(),
@@ -80,6 +81,7 @@ def on_fake_gpu(card: Card, note: Callable[[str], None]) -> Iterator[None]:
         cuda_paths.taking_cuda_paths(card, note),
         autocast.casting_as_cuda(),
         placeholders.readable(note),
+        cuda_api.NumberedDevices(),  # type: ignore[no-untyped-call]
         FakeKernels(note).intercepting(),
     ):
         yield
