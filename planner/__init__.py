@@ -16,8 +16,6 @@ from planner.core.lifetimes import Blocks
 from planner.core.plan import Plan
 from planner.core.trace import Trace
 from planner.core.verify import verify
-from planner.diagnosis.explaining import explain
-from planner.diagnosis.tuning import tune
 from planner.execution.cupy_allocator import PlanDepartureWarning, PlannedAllocator
 from planner.execution.lean_step import optimize
 from planner.execution.replay.replaying import replay
@@ -29,8 +27,9 @@ from planner.passes import BatchModel, apply_passes
 from planner.recording.cupy_tape import CupyTape
 from planner.recording.pytorch.tape import Tape
 from planner.report.batch_search import largest_batch
+from planner.report.diagnoses import diff, explain, tune
 from planner.report.evaluation import evaluate
-from planner.report.results import Report
+from planner.report.outcomes import Report
 from planner.report.sweeping import sweep
 from planner.strategies.registry import strategy
 from planner.strategies.solving import solve
@@ -52,6 +51,7 @@ __all__ = [
     "TensorPool",
     "Trace",
     "apply_passes",
+    "diff",
     "evaluate",
     "explain",
     "largest_batch",

@@ -19,8 +19,8 @@ LAYERS = [
     "allocators",
     "recording",
     "execution",
-    "report",
     "diagnosis",
+    "report",
     "cli",
 ]
 

@@ -81,7 +81,11 @@ void Heap::release_whole_segments(Cache& cache) {
 }
 
 bool Heap::admits(i64 bytes, i64 limit) {
-  if (reserved + bytes <= limit) return true;
+  if (limit == kForever) return true;
+  if (reserved + bytes <= limit) {
+    outcome_.most_admitted = std::max(outcome_.most_admitted, reserved + bytes);
+    return true;
+  }
   outcome_.least_refused = std::min(outcome_.least_refused, reserved + bytes);
   return false;
 }

@@ -146,9 +146,14 @@ class TorchAllocator {
     }
     if (Block* block = ask_driver(cache, size, ask, limits)) return block;
     poll_interrupt();
+    if (settings_.throw_on_oom && !heap.admits(segment_size(cache, size), limits.allowed)) {
+      return nullptr;
+    }
     if (release_oversize(cache, size)) {
       if (Block* block = ask_driver(cache, size, ask, limits)) return block;
     }
+    // A private pool is filled during a graph capture, when the cache may not be emptied.
+    if (cache.pool != 0) return nullptr;
     heap.wait_for_streams();
     release_cached(0);
     ++outcome_.retries;

@@ -58,7 +58,8 @@ struct Outcome {
   i64 peak_reserved = 0;
   i64 failure_time = kUnset, failure_size = 0;  // of the first request that did not fit
   i64 retries = 0;
-  i64 least_refused = kForever;  // a limit must rise to this before the run goes differently
+  i64 most_admitted = 0;         // a limit must fall below this before the run goes differently
+  i64 least_refused = kForever;  // or rise to this
 
   // Only with Detail::kEverything.
   std::vector<i64> address, block_size;

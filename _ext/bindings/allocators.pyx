@@ -31,7 +31,7 @@ cdef extern from "allocators/models.hpp" namespace "planner" nogil:
     cdef cppclass TorchSettings:
         i64 max_split_size, max_non_split_rounding, large_segment_size
         double garbage_collection_threshold
-        bint expandable_segments, ties_by_creation
+        bint expandable_segments, throw_on_oom, ties_by_creation
         vector[i64] divisions
 
     cdef enum class Detail:
@@ -41,7 +41,7 @@ cdef extern from "allocators/models.hpp" namespace "planner" nogil:
         pass
 
     cdef cppclass Outcome:
-        i64 peak_reserved, failure_time, failure_size, retries, least_refused
+        i64 peak_reserved, failure_time, failure_size, retries, most_admitted, least_refused
         vector[i64] address, block_size
         vector[Event] events
 
@@ -108,6 +108,7 @@ cdef TorchSettings as_settings(given) except *:
     settings.large_segment_size = given.large_segment_size_mb << 20
     settings.garbage_collection_threshold = given.garbage_collection_threshold
     settings.expandable_segments = given.expandable_segments
+    settings.throw_on_oom = given.throw_on_cudamalloc_oom
     settings.divisions = given.roundup_power2_divisions
     return settings
 
@@ -124,6 +125,7 @@ cdef tuple as_tuple(Outcome& outcome):
         outcome.failure_time,
         outcome.failure_size,
         outcome.retries,
+        outcome.most_admitted,
         outcome.least_refused,
         take_array(outcome.address),
         take_array(outcome.block_size),

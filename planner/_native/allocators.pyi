@@ -2,7 +2,7 @@ from typing import Any, TypeAlias
 
 from planner.core.columns import Column
 
-_Outcome: TypeAlias = tuple[int, int, int, int, int, Column, Column, tuple[Column, ...]]
+_Outcome: TypeAlias = tuple[int, int, int, int, int, int, Column, Column, tuple[Column, ...]]
 
 def order(requests: Any) -> Column: ...
 def rounded(sizes: Column, settings: Any) -> Column: ...

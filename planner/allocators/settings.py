@@ -23,6 +23,7 @@ MODELLED_KEYS = (
     "roundup_power2_divisions",
     "garbage_collection_threshold",
     "per_process_memory_fraction",
+    "throw_on_cudamalloc_oom",
 )
 # PyTorch accepts these, and they do not change where a block goes on the device.
 _INERT_KEYS = (
@@ -38,7 +39,6 @@ _INERT_KEYS = (
     "pinned_use_hip_host_register",
     "release_lock_on_cudamalloc",
     "release_lock_on_hipmalloc",
-    "throw_on_cudamalloc_oom",
 )
 
 
@@ -64,6 +64,7 @@ class Settings:
     roundup_power2_divisions: tuple[int, ...] = (1,) * _OCTAVES
     garbage_collection_threshold: float = 0.0
     per_process_memory_fraction: float = 1.0
+    throw_on_cudamalloc_oom: bool = False
 
     @classmethod
     def parse(cls, text: str, skip_unknown: bool = False) -> Self:
@@ -91,7 +92,7 @@ class Settings:
                 values[key] = _share(key, value, may_be_whole=key.endswith("fraction"))
             elif key == "roundup_power2_divisions":
                 values[key] = _divisions(value)
-            elif key == "expandable_segments":
+            elif key in ("expandable_segments", "throw_on_cudamalloc_oom"):
                 if value not in ("True", "False"):
                     raise InputError(f"{key} must be True or False, not {quote(value)}")
                 values[key] = value == "True"
@@ -133,6 +134,8 @@ def idle_settings(text: str, has_capacity: bool) -> Iterator[str]:
         yield "roundup_power2_divisions has no effect below 2 divisions"
     if settings.per_process_memory_fraction < 1 and not has_capacity:
         yield "per_process_memory_fraction has no effect without --capacity"
+    if settings.throw_on_cudamalloc_oom and settings.per_process_memory_fraction == 1:
+        yield "throw_on_cudamalloc_oom acts only on a request that passes a memory fraction"
     if not settings.garbage_collection_threshold:
         return
     if settings.expandable_segments:

@@ -56,7 +56,7 @@ def _run(request: Request, options: TorchOptions) -> Simulated:
         and settings.max_split_size > outcome.peak_reserved
     ):
         notes.append("max_split_size_mb has no effect, since no block is that large")
-    notes += _caveats(model, changed, capacity, outcome.retries)
+    notes += _caveats(model, settings, capacity, outcome.retries)
     return Simulated(
         outcome.peak_reserved,
         request.trace.live_bytes,
@@ -66,11 +66,18 @@ def _run(request: Request, options: TorchOptions) -> Simulated:
     )
 
 
-def _caveats(model: TorchModel, changed: bool, capacity: int | None, retries: int) -> Iterator[str]:
+def _caveats(
+    model: TorchModel, settings: Settings, capacity: int | None, retries: int
+) -> Iterator[str]:
+    changed = settings != model.own_settings
     if model.reproduction and not model.reproduction.exact:
         yield f"under the recorded settings {model.reproduction}"
     if changed and model.start_assumption:
         yield model.start_assumption
+    if settings.expandable_segments and model.ignores_expandable:
+        yield "the recorded run had expandable_segments set and ignored it, so a new one may too"
+    if capacity is not None and model.capture_assumption:
+        yield model.capture_assumption
     limit = min(model.recorded_limits)
     if capacity is None and changed and limit != UNLIMITED:
         yield f"it empties the cache at {format_bytes(limit)}, where the recorded run ran short"

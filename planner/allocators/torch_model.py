@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from planner.allocators.reproduction import Replayer, Reproduction
-from planner.allocators.settings import UNLIMITED, Settings
+from planner.allocators.settings import UNLIMITED, Settings, split_items
 from planner.allocators.workload import (
     Detail,
     Kind,
@@ -17,10 +17,11 @@ from planner.allocators.workload import (
     history_of,
     workload_of,
 )
-from planner.core.columns import Column, column
+from planner.core.columns import NONE, Column, column, constant
 from planner.core.errors import InputError, NotApplicableError
-from planner.core.history import Action, History
+from planner.core.history import Action, Events, History
 from planner.core.trace import Trace
+from planner.formats.pytorch.profiler_trace import failed_requests
 
 _SEGMENT_UNIT = 2 * 2**20
 _CLEANUP_ALLOCATIONS = 16  # a program that makes more after a failed request has got over it
@@ -60,9 +61,20 @@ class TorchModel:
         return self.history is not None and len(self.history.initial_segments.size) > 0
 
     @cached_property
+    def failures(self) -> Events:
+        """The requests that failed in the recorded run."""
+        if self.history:
+            return self.history.events.of(Action.oom)
+        failed = failed_requests(self.trace)
+        zero, none = constant(0, len(failed)), constant(NONE, len(failed))
+        time, size = column([f.time for f in failed]), column([f.size_bytes for f in failed])
+        action = constant(Action.oom, len(failed))
+        return Events(time, action, zero, size, zero, zero, none, none, zero)
+
+    @cached_property
     def fatal_failure(self) -> int | None:
         """The time of the failed request that ended the recorded run."""
-        if self.history is None or not len(times := self.history.events.of(Action.oom).time):
+        if not len(times := self.failures.time):
             return None
         afterwards = (self.trace.buffers.start > times[-1]).sum()
         return int(times[-1]) if afterwards <= _CLEANUP_ALLOCATIONS else None
@@ -71,7 +83,8 @@ class TorchModel:
     def recorded_limits(self) -> Limits:
         """The least room that the run can have had, if it ever ran short."""
         if self.history is None:
-            return Limits()
+            recorded = self.trace.recorded_reserved_bytes
+            return Limits(capacity=recorded) if recorded and len(self.failures.time) else Limits()
         events, reserved = self.history.events, self.history.reserved
         failed, peak = events.action == Action.oom, int(reserved.max())
         if not failed.any():
@@ -106,7 +119,10 @@ class TorchModel:
     def _what_if_workload(self, failure: int | None) -> Workload:
         """Calls to empty_cache remain. Releases under pressure are left to the model."""
         if self.history is None:
-            return self.workload
+            # A profiler's failure comes after the event of its time, and a command before.
+            failed = self.failures.where(self.failures.time == failure)
+            kinds = constant(Kind.try_request, len(failed.time))
+            return self.workload.obeying(failed._replace(time=failed.time + 1), kinds)
         if failure not in self._prepared:
             events = self.history.events.of(Action.segment_free, Action.segment_unmap, Action.oom)
             failed = events.action == Action.oom
@@ -115,6 +131,23 @@ class TorchModel:
             kinds = np.where(events.time == failure, Kind.try_request, Kind.empty_pool)
             self._prepared[failure] = self.workload.obeying(events, kinds)
         return self._prepared[failure]
+
+    @property
+    def ignores_expandable(self) -> bool:
+        """Whether the run asked for expandable segments and did not get them."""
+        asked = split_items(self.history.settings if self.history else "")
+        return (
+            asked.get("expandable_segments") == "True" and not self.own_settings.expandable_segments
+        )
+
+    @property
+    def capture_assumption(self) -> str | None:
+        if not self.workload.caches.pool.any():
+            return None
+        return (
+            "a private pool is taken for a graph capture, during which the cache is not emptied; "
+            "with a MemPool the run may fit in less"
+        )
 
     @property
     def start_assumption(self) -> str | None:
@@ -142,7 +175,7 @@ def _recorded_settings(history: History) -> Settings:
         raise NotApplicableError(f"the recording's allocator settings: {error}") from None
     # Old snapshots state no settings, and some platforms ignore this one.
     mapped = len(history.events.of(Action.segment_map).time)
-    if mapped or len(history.events.of(Action.segment_alloc).time):
+    if mapped or (history.events.of(Action.segment_alloc).pool == 0).any():
         return replace(settings, expandable_segments=bool(mapped))
     if len(history.initial_segments.size):
         return replace(

@@ -13,10 +13,13 @@ from planner.core.history import Action, Events, History
 from planner.core.lifetimes import Lifetimes
 from planner.core.trace import Trace
 from planner.core.units import format_bytes
+from planner.formats.pytorch.profiler_trace import EARLIER
 
 Ties = Literal["address", "creation"]
 
 NOTHING = column([])
+
+_LARGEST_SMALL, _SEGMENT_UNIT, _OWN_SEGMENT_FROM = 2**20, 2 * 2**20, 10 * 2**20
 
 
 class Caches:
@@ -99,7 +102,8 @@ class Outcome(NamedTuple):
     failure_time: int  # of the first request that did not fit; see `survived`
     failure_size: int
     retries: int
-    least_refused: int  # a limit must rise to this before the run goes differently
+    most_admitted: int  # a limit must fall below this before the run goes differently
+    least_refused: int  # or rise to this
     address: Column  # the last three only with Detail.everything
     block_size: Column
     events: tuple[Column, ...]
@@ -191,12 +195,17 @@ def _from_lifetimes(trace: Trace) -> Workload:
     external = np.flatnonzero(buffers.external)
     beginning = int(blocks.start.min()) if len(blocks) else 0
     buffer = np.concatenate([external, lifetimes.buffer[first_copy]])
+    size = np.concatenate([buffers.size[external], blocks.size])
+    start = np.concatenate([constant(beginning, len(external)), blocks.start])
+    end = np.concatenate([constant(UNLIMITED, len(external)), blocks.end])
+    if trace.source.get("recorder") == "torch.profiler" and EARLIER in buffers.ids:
+        rows, size = _cut_up(size, int((buffer == buffers.ids.index(EARLIER)).argmax()))
+        buffer, start, end = buffer[rows], start[rows], end[rows]
     owners = buffers.stream[buffer], buffers.pool[buffer]
     caches, zeros = Caches(owners), constant(0, len(buffer))
-    end = np.concatenate([constant(UNLIMITED, len(external)), blocks.end])
     requests = Requests(
-        np.concatenate([buffers.size[external], blocks.size]),
-        np.concatenate([constant(beginning, len(external)), blocks.start]),
+        size,
+        start,
         end,
         caches.number(*owners),
         driver_address=zeros,
@@ -205,3 +214,16 @@ def _from_lifetimes(trace: Trace) -> Workload:
         retried=zeros,
     )
     return Workload(caches, requests, allocators.order(requests), buffer)
+
+
+def _cut_up(size: Column, lump: int) -> tuple[Column, Column]:
+    """The rows and sizes of the requests, with one that stands for unknown blocks in pieces.
+
+    They fill their segments, so the model reserves no more for them than the run must have.
+    """
+    total = int(size[lump])
+    large = total - total % _SEGMENT_UNIT if total >= _OWN_SEGMENT_FROM else 0
+    whole, rest = divmod(total - large, _LARGEST_SMALL)
+    pieces = [piece for piece in (large, *[_LARGEST_SMALL] * whole, rest) if piece]
+    rows = np.repeat(np.arange(len(size)), np.where(np.arange(len(size)) == lump, len(pieces), 1))
+    return rows, column(np.concatenate([size[:lump], column(pieces), size[lump + 1 :]]))

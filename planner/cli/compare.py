@@ -1,5 +1,7 @@
 import sys
+from collections.abc import Callable
 from enum import StrEnum
+from functools import cache
 from pathlib import Path
 from typing import Annotated
 
@@ -9,17 +11,21 @@ from planner.cli import console, options
 from planner.cli.command import Command
 from planner.cli.paths import expand, file_stems
 from planner.core.budget import Budget
-from planner.core.errors import InputError, quote, suggest
+from planner.core.errors import InputError
 from planner.core.trace import Trace
 from planner.execution.replay.replaying import pick_backend
 from planner.formats.files import naming_file
 from planner.formats.loading import load
+from planner.formats.outputs import check_output
 from planner.formats.saving import save
-from planner.passes import PASSES, apply_passes
+from planner.passes import apply_passes
 from planner.report.baseline import Baseline, parse_tolerance
 from planner.report.evaluation import evaluate
-from planner.report.results import Report
-from planner.report.tables import print_report
+from planner.report.outcomes import Report
+from planner.report.render.comparison import describe
+from planner.report.series import Overheads
+from planner.report.sweeping import overheads_for_chart
+from planner.strategies.solving import parse_link
 
 
 class ReplayOn(StrEnum):
@@ -36,28 +42,19 @@ class Format(StrEnum):
     csv = "csv"
 
 
-class ImageFormat(StrEnum):
-    png = "png"
-    svg = "svg"
-    pdf = "pdf"
-
-
 def compare(
     files: Annotated[list[str], Argument(metavar="FILE...", help="Traces, wildcards or folders.")],
     strategies: options.Strategies = None,
     budget: options.Budget = None,
     budget_on: options.BudgetOn = options.BudgetMeasure.arena,
-    bound: Annotated[bool, Option("--bound", help="Add the lower bound on overhead.")] = False,
-    passes: Annotated[
-        list[str] | None,
-        Option("--pass", metavar="NAME", help=f"Transform each trace first: {', '.join(PASSES)}."),
-    ] = None,
+    bound: options.Bound = False,
+    passes: options.Passes = None,
+    link: options.Link = None,
+    host_budget: options.HostBudget = None,
     device: options.Device = None,
     align: options.Align = None,
     capacity: options.Capacity = None,
-    separate_streams: Annotated[
-        bool, Option("--separate-streams", help="Keep each stream's memory apart.")
-    ] = False,
+    separate_streams: options.SeparateStreams = False,
     time_limit: options.TimeLimit = None,
     replay: Annotated[ReplayOn, Option(help="Where to replay the chosen plan.")] = ReplayOn.auto,
     as_json: options.AsJson = False,
@@ -66,8 +63,9 @@ def compare(
         str | None,
         Option(metavar="PATH", help="The chosen plan, as JSON or .csv; a folder for several."),
     ] = None,
-    plot: Annotated[Path | None, Option(metavar="DIR", help="Draw figures here.")] = None,
-    plot_format: Annotated[ImageFormat, Option(help="Their file type.")] = ImageFormat.png,
+    html: options.Html = None,
+    plot: options.Plot = None,
+    plot_format: options.PlotFormat = options.ImageFormat.png,
     baseline: Annotated[
         Path | None, Option(metavar="REPORT", help="Fail if memory grew since this --json report.")
     ] = None,
@@ -76,15 +74,17 @@ def compare(
 ) -> int:
     """Compare strategies on each trace, choose a plan and replay it."""
     options.check_strategies(strategies)
-    for name in passes or []:
-        if name not in PASSES:
-            raise InputError(f"unknown pass {quote(name)}; {suggest(name, PASSES)}")
+    options.check_passes(passes)
     limit = None if budget is None else Budget.parse(budget)
+    speed = None if link is None else parse_link(link)
     if replay == ReplayOn.gpu:
         pick_backend("gpu")
     gate = None if baseline is None else Baseline(baseline, parse_tolerance(tolerance))
 
-    traces, errors = _load_all(files, device, passes or [])
+    traces, errors = _load_all(files, device, passes or [], limit)
+    several = len(traces) + len(errors) > 1
+    plan_is_file = save_plan is not None and not _is_folder(save_plan, several)
+    options.check_outputs(html, save_plan if plan_is_file else None)
     with console.stdout_kept_clean():
         report = evaluate(
             traces,
@@ -95,21 +95,27 @@ def compare(
             capacity=capacity,
             time_limit=time_limit,
             separate_streams=separate_streams,
+            link=speed,
+            host_budget=host_budget,
             bound=bound,
             replay=replay.value,
             jobs=jobs,
         )
-    saves = []
+
+    @cache
+    def overheads() -> list[Overheads | None]:
+        with console.stdout_kept_clean():
+            return [overheads_for_chart(trace, jobs) for trace in report.traces]
+
+    saves: list[Callable[[], None]] = []
     if save_plan is not None:
-        several = len(traces) + len(errors) > 1
-        saves.append(lambda: _save_plans(report, save_plan, several, with_traces=bool(passes)))
+        saves.append(lambda: _save_plans(report, save_plan, plan_is_file, bool(passes)))
+    if html is not None and traces:
+        saves.append(lambda: _save_page(report, overheads(), html))
+    if plot is not None:
+        saves.append(lambda: _save_figures(report, overheads(), plot, plot_format.value))
     with console.saving_first(*saves):
         _show(report, errors, Format.json if as_json else output)
-    if plot is not None:
-        from planner.report.render.figures.saving import save_figures
-
-        for stem, trace in zip(file_stems(t.name for t in traces), report.traces, strict=True):
-            save_figures(trace, plot / stem, plot_format.value, jobs)
     passed = gate is None or _passes(gate, report)
     needs_plan = not strategies or save_plan is not None
     planned = not needs_plan or all(trace.chosen for trace in report.traces)
@@ -117,7 +123,7 @@ def compare(
 
 
 def _load_all(
-    arguments: list[str], device: str | None, passes: list[str]
+    arguments: list[str], device: str | None, passes: list[str], budget: Budget | None
 ) -> tuple[list[Trace], list[str]]:
     """One bad file does not stop the others."""
     traces, errors = [], []
@@ -129,7 +135,7 @@ def _load_all(
             errors.append(str(error))
         for path in paths:
             try:
-                traces.append(_transformed(load(path, device), passes))
+                traces.append(_transformed(load(path, device), passes, budget))
             except InputError as error:
                 errors.append(str(error))
     for message in errors:
@@ -137,9 +143,9 @@ def _load_all(
     return traces, errors
 
 
-def _transformed(trace: Trace, passes: list[str]) -> Trace:
+def _transformed(trace: Trace, passes: list[str], budget: Budget | None) -> Trace:
     with naming_file(trace.path or trace.name):
-        return apply_passes(trace, passes)
+        return apply_passes(trace, passes, budget)
 
 
 def _show(report: Report, errors: list[str], output: Format) -> None:
@@ -149,25 +155,47 @@ def _show(report: Report, errors: list[str], output: Format) -> None:
     if output == Format.json:
         console.print_json({**report.to_dict(), "errors": errors})
     elif output == Format.table:
-        print_report(report, console.out)
+        console.show(describe(report.traces))
     else:
         sys.stdout.write(report.to_csv() if output == Format.csv else report.to_markdown())
 
 
-def _save_plans(report: Report, target: str, several: bool, with_traces: bool) -> None:
-    in_folder = several or target.endswith(("/", "\\")) or Path(target).is_dir()
+def _is_folder(target: str, several: bool) -> bool:
+    with naming_file(target):
+        return several or target.endswith(("/", "\\")) or Path(target).is_dir()
+
+
+def _save_plans(report: Report, target: str, is_file: bool, with_traces: bool) -> None:
     stems = file_stems(trace.name for trace in report.traces)
     for stem, trace in zip(stems, report.traces, strict=True):
         if trace.plan is None or (trace.replay and not trace.replay.ok):
             console.note(f"{trace.path}: there is no plan to save")
             continue
-        path = Path(target, f"{stem}.plan.json") if in_folder else Path(target)
+        path = Path(target) if is_file else Path(target, f"{stem}.plan.json")
         base = path.name.removesuffix(".gz").rsplit(".", 1)[0].removesuffix(".plan")
         beside = path.with_name(f"{base}.trace.json")
+        if with_traces:
+            check_output(beside)  # the plan is of no use without it
         save(trace.plan, path, trace=trace.trace)
         if with_traces:
             save(trace.trace, beside)
             console.note(f"{path} belongs to the transformed trace, saved as {beside}")
+
+
+def _save_page(report: Report, overheads: list[Overheads | None], path: str) -> None:
+    from planner.report.pages import save_comparison_page
+
+    save_comparison_page(path, report.traces, overheads)
+
+
+def _save_figures(
+    report: Report, overheads: list[Overheads | None], folder: Path, extension: str
+) -> None:
+    from planner.report.render.figures import saving  # matplotlib is slow to import
+
+    stems = file_stems(trace.name for trace in report.traces)
+    for stem, trace, curves in zip(stems, report.traces, overheads, strict=True):
+        saving.save_figures(saving.comparison_figures(trace, curves), folder / stem, extension)
 
 
 def _passes(gate: Baseline, report: Report) -> bool:

@@ -4,7 +4,9 @@ from typer import Option
 
 from planner.cli import console, options
 from planner.cli.command import Command
-from planner.diagnosis import explaining
+from planner.cli.paths import file_stems
+from planner.diagnosis.explaining import find_explanation, heap_at
+from planner.report.render.explanation import describe, moment
 
 
 def explain(
@@ -19,18 +21,45 @@ def explain(
     ] = None,
     capacity: options.Capacity = None,
     device: options.Device = None,
-    top: Annotated[int, Option(min=1, metavar="N", help="Rows in each list.")] = 8,
+    top: options.Top = 8,
     as_json: options.AsJson = False,
+    html: options.Html = None,
+    plot: options.Plot = None,
+    plot_format: options.PlotFormat = options.ImageFormat.png,
 ) -> None:
     """Show what holds the memory at an OOM or at the peak, and what would help."""
-    trace = explaining.load_any_state(path, device)
-    for note in trace.notes:
-        console.note(f"{path}: {note}")
-    explanation = explaining.explain(trace, at, capacity=capacity, top=top)
-    if as_json:
-        console.print_json(explanation.to_dict())
-    else:
-        console.out.print(str(explanation), soft_wrap=True)
+    trace = options.load_with_notes(path, device, final_state=True)
+    options.check_outputs(html)
+    found = find_explanation(trace, at, capacity, top)
+
+    def save_page() -> None:
+        if html is not None:
+            from planner.report.pages import save_trace_page
+
+            save_trace_page(
+                html,
+                f"The memory of {trace.name}",
+                describe(found),
+                trace,
+                at=at,
+                capacity=capacity,
+                budget=found.capacity_bytes,
+                with_overheads=True,
+            )
+
+    def save_figures() -> None:
+        if plot is not None:
+            from planner.report.render.figures import saving  # matplotlib is slow to import
+
+            point, time, heap = heap_at(trace, at, capacity)
+            figures = saving.explanation_figures(trace, heap, moment(point, time))
+            saving.save_figures(figures, plot / file_stems([trace.name])[0], plot_format.value)
+
+    with console.saving_first(save_page, save_figures):
+        if as_json:
+            console.print_json(found.to_dict())
+        else:
+            console.show(describe(found))
 
 
 COMMAND = Command("explain", explain)

@@ -2,21 +2,31 @@
 
 from enum import StrEnum
 from os.path import expanduser
+from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
 from planner.cli import console
+from planner.core.errors import InputError, quote, suggest
 from planner.core.trace import Trace
+from planner.diagnosis.explaining import load_any_state
 from planner.formats.files import protect
 from planner.formats.loading import load
 from planner.formats.outputs import check_output
+from planner.passes import PASSES
 from planner.strategies.registry import choose
 
 
 class BudgetMeasure(StrEnum):
     arena = "arena"
     live = "live"
+
+
+class ImageFormat(StrEnum):
+    png = "png"
+    svg = "svg"
+    pdf = "pdf"
 
 
 TraceFile = Annotated[str, Argument(metavar="TRACE", help="A trace in any supported format.")]
@@ -52,6 +62,17 @@ AsJson = Annotated[bool, Option("--json", help="Print JSON in place of tables.")
 Html = Annotated[
     str | None, Option(metavar="FILE", help="Also write the report as a page that works offline.")
 ]
+Plot = Annotated[Path | None, Option(metavar="DIR", help="Draw figures here.")]
+PlotFormat = Annotated[ImageFormat, Option(help="Their file type.")]
+Top = Annotated[int, Option(min=1, metavar="N", help="Rows in each list.")]
+Bound = Annotated[bool, Option("--bound", help="Add the lower bound on overhead.")]
+Passes = Annotated[
+    list[str] | None,
+    Option("--pass", metavar="NAME", help=f"Transform each trace first: {', '.join(PASSES)}."),
+]
+SeparateStreams = Annotated[
+    bool, Option("--separate-streams", help="Keep each stream's memory apart.")
+]
 Link = Annotated[
     str | None, Option(metavar="SPEED", help="Such as 25GB/s. It lets joint offload to the host.")
 ]
@@ -67,14 +88,21 @@ def check_strategies(texts: list[str] | None) -> None:
         choose(text)
 
 
+def check_passes(names: list[str] | None) -> None:
+    for name in names or []:
+        if name not in PASSES:
+            raise InputError(f"unknown pass {quote(name)}; {suggest(name, PASSES)}")
+
+
 def check_outputs(*paths: str | None) -> None:
     """Call it once the inputs are read, and before long work."""
     for path in filter(None, paths):
         check_output(path)
 
 
-def load_with_notes(path: str, device: str | None = None) -> Trace:
-    trace = load(path, device)
+def load_with_notes(path: str, device: str | None = None, final_state: bool = False) -> Trace:
+    """With `final_state`, a snapshot without a usable history is not refused."""
+    trace = (load_any_state if final_state else load)(path, device)
     for note in trace.notes:
         console.note(f"{path}: {note}")
     return trace

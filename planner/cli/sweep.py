@@ -8,6 +8,7 @@ from planner.cli import console, options
 from planner.cli.command import Command
 from planner.core.budget import Budget
 from planner.report import sweeping
+from planner.report.render.sweep import describe
 
 
 class Format(StrEnum):
@@ -28,7 +29,11 @@ def sweep(
         Option(min=2, max=sweeping.MAX_STEPS, metavar="N", help="How many budgets, if none given."),
     ] = 10,
     budget_on: options.BudgetOn = options.BudgetMeasure.arena,
-    bound: Annotated[bool, Option("--bound", help="Add the lower bound on overhead.")] = False,
+    bound: options.Bound = False,
+    passes: options.Passes = None,
+    link: options.Link = None,
+    host_budget: options.HostBudget = None,
+    separate_streams: options.SeparateStreams = False,
     device: options.Device = None,
     align: options.Align = None,
     time_limit: options.TimeLimit = None,
@@ -36,8 +41,9 @@ def sweep(
     output: Annotated[Format, Option("--format", help="How to print the curves.")] = Format.table,
     jobs: options.Jobs = None,
 ) -> int:
-    """Show recompute overhead against budget."""
+    """Show overhead against budget."""
     options.check_strategies(strategies)
+    options.check_passes(passes)
     limits = [Budget.parse(budget) for budget in budgets or []]
 
     with console.stdout_kept_clean():
@@ -49,6 +55,10 @@ def sweep(
             budget_on=budget_on.value,
             alignment=align,
             time_limit=time_limit,
+            separate_streams=separate_streams,
+            link=link,
+            host_budget=host_budget,
+            passes=passes or (),
             bound=bound,
             jobs=jobs,
         )
@@ -57,7 +67,7 @@ def sweep(
     elif output == Format.csv:
         sys.stdout.write(curves.to_csv())
     else:
-        console.out.print(curves)
+        console.show(describe(curves.points))
     return int(not curves.ok)
 
 

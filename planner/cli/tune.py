@@ -1,6 +1,7 @@
 from planner.cli import console, options
 from planner.cli.command import Command
-from planner.diagnosis import tuning
+from planner.diagnosis.tuning import find_settings
+from planner.report.render.tuning import describe
 
 
 def tune(
@@ -11,11 +12,11 @@ def tune(
     as_json: options.AsJson = False,
 ) -> int:
     """Find the PYTORCH_CUDA_ALLOC_CONF that reserves least, and the smallest capacity."""
-    result = tuning.tune(options.load_with_notes(path, device), capacity, jobs=jobs)
+    result = find_settings(options.load_with_notes(path, device), capacity, jobs)
     if as_json:
         console.print_json(result.to_dict())
     else:
-        console.out.print(str(result), soft_wrap=True)
+        console.show(describe(result))
     return int(capacity is not None and not result.best.survives)
 
 

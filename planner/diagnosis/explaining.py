@@ -9,13 +9,14 @@ from planner.core.trace import Trace
 from planner.core.units import format_bytes, parse_bytes
 from planner.diagnosis import remedies
 from planner.diagnosis.growth import find_growth
-from planner.diagnosis.heap_state import HeapState
-from planner.diagnosis.results import Explanation, FailedRequest, Growth, Remedy
+from planner.diagnosis.heap_state import Heap, HeapState
+from planner.diagnosis.results import ExplanationData, FailedRequest, Growth, Remedy
 from planner.diagnosis.search import Search
 from planner.diagnosis.timeline import Timeline
 from planner.diagnosis.tuning import caveats, requirements
 from planner.formats.files import StrPath
 from planner.formats.loading import load
+from planner.formats.pytorch.profiler_trace import failed_requests
 from planner.formats.pytorch.snapshot import NoLifetimesError
 
 _FRAGMENTED_FROM = 0.1  # the share of the peak reserved that is never live
@@ -34,21 +35,12 @@ def load_any_state(path: StrPath, device: str | None = None) -> Trace:
         return refusal.final_state
 
 
-def explain(
-    trace: Trace | StrPath,
-    at: int | str | None = None,
-    *,
-    capacity: int | str | None = None,
-    top: int = 8,
-) -> Explanation:
-    """The allocator's memory at a point: `oom`, `peak`, `reserved`, `start`, `end` or a time.
-
-    The default is the last failed request, or else the peak of live bytes. Lists have `top` rows.
-    """
+def find_explanation(
+    trace: Trace, at: int | str | None, capacity: int | str | None, top: int
+) -> ExplanationData:
     if top < 1:
         raise InputError(f"top must be at least 1, not {top}")
     limit = None if capacity is None else parse_bytes(capacity)
-    trace = trace if isinstance(trace, Trace) else load_any_state(trace)
     with progress.task(f"Explaining {trace.name}", 4) as advance:
         model = TorchModel(trace)
         timeline = Timeline(model, limit)
@@ -59,36 +51,37 @@ def explain(
         growth = find_growth(timeline, top)
         advance(1)
 
-        failures = timeline.failures
-        needed = None
-        if model.history:
-            needed = time if point == "oom" else model.fatal_failure
+        needed = time if point == "oom" and time in model.failures.time else model.fatal_failure
         search = Search(model, limit, needed)
         failed = None
         if point == "oom":
-            event = failures.where(failures.time == time)
+            event = timeline.failures.where(timeline.failures.time == time)
             failed = state.failed_request(event, _room_at(event, state, model, limit))
 
-        final_only = model.history is not None and model.history.finish == 1
+        final_only = point == "final state"
         found, notes = [], []
         if not final_only:
-            failure = None if needed is None else failures.where(failures.time == needed)
+            failure = (
+                None if needed is None else model.failures.where(model.failures.time == needed)
+            )
             found = [remedies.other_settings(search), remedies.static_plan(search, failure)]
             found.append(remedies.recomputation(search, found[-1].peak_bytes))
             notes = [*caveats(search, limit), *requirements(model, search.best())]
 
     peak_reserved = max(int(timeline.history.reserved.max()), state.reserved)
     peak_live = int(model.load.max(initial=0))
-    finding = _at_failure(failed, state) if failed else _at_peak(peak_live, peak_reserved)
-    return Explanation(
+    recorded = trace.recorded_reserved_bytes
+    finding = _at_failure(failed, state) if failed else _at_peak(peak_live, peak_reserved, recorded)
+    return ExplanationData(
         path=trace.path,
         name=trace.name,
         device=trace.device,
-        point="final state" if final_only else point,
+        point=point,
         time=time,
         modelled=model.history is None,
         reproduced=model.reproduction.exact if model.reproduction and not final_only else None,
         peak_reserved_bytes=peak_reserved,
+        recorded_reserved_bytes=recorded,
         capacity_bytes=search.capacity,
         reserved_bytes=state.reserved,
         live_bytes=state.live,
@@ -101,19 +94,38 @@ def explain(
         holders=state.holders(top),
         pinned_segments=state.pinned_segments(top),
         growth=growth,
-        baseline_bytes=None if final_only else search.current.peak_reserved,
+        baseline_bytes=None if final_only else search.baseline,
         remedies=found,
         verdict=_FINAL_ONLY if final_only else finding + _leak(growth) + _advice(search, found),
         notes=notes,
     )
 
 
-def _room_at(failure: Events, state: HeapState, model: TorchModel, capacity: int | None) -> int:
-    """The most that the allocator could have held when the request failed."""
+def heap_at(
+    trace: Trace, at: int | str | None, capacity: int | str | None
+) -> tuple[str, int, Heap]:
+    """The name and the time of the point that `find_explanation` shows, and the heap then."""
+    timeline = Timeline(TorchModel(trace), None if capacity is None else parse_bytes(capacity))
+    point, time = timeline.find(at)
+    return point, time, HeapState(timeline, time).heap()
+
+
+def _room_at(
+    failure: Events, state: HeapState, model: TorchModel, capacity: int | None
+) -> tuple[int, int]:
+    """The least and the most that the allocator could have held when the request failed."""
+    for profiled in failed_requests(model.trace):
+        if profiled.time == failure.time[0]:
+            # The driver refused it, and a free cache that is small beside it cannot be why.
+            refused = profiled.reserved_bytes + int((1 - _FRAGMENTED_FROM) * profiled.size_bytes)
+            known = [capacity, model.trace.source.get("device_bytes"), refused]
+            most = min(size for size in known if isinstance(size, int))
+            return min(model.trace.recorded_reserved_bytes or 0, most), most
     device, fraction = model.recorded_limits
+    room = min(device, fraction) if capacity is None else capacity
     if failure.device_free[0] != NONE and device < fraction:
-        return state.reserved + int(failure.device_free[0])
-    return min(device, fraction) if capacity is None else capacity
+        room = state.reserved + int(failure.device_free[0])
+    return room, room
 
 
 def _at_failure(failed: FailedRequest, state: HeapState) -> str:
@@ -123,6 +135,12 @@ def _at_failure(failed: FailedRequest, state: HeapState) -> str:
             f"Live data: {format_bytes(state.live + state.pending)} was in use, so {size} more "
             "would not have fitted even with no fragmentation."
         )
+    if failed.cause == "unknown":
+        return (
+            f"{format_bytes(state.live)} was in use when {size} more was refused. The trace does "
+            "not say how much the device had left, so either live data or fragmentation may be "
+            "the cause; a memory snapshot would tell."
+        )
     return (
         f"Fragmentation: there was room for {size}, but not in one piece. "
         f"{format_bytes(state.stranded)} was stranded, and the largest block that the request "
@@ -130,13 +148,15 @@ def _at_failure(failed: FailedRequest, state: HeapState) -> str:
     )
 
 
-def _at_peak(live: int, reserved: int) -> str:
+def _at_peak(live: int, modelled: int, recorded: int | None) -> str:
+    reserved = recorded if recorded and recorded >= live else modelled
     if not reserved:
         return "The trace holds no memory."
+    verb = "reserves" if reserved == recorded else "would reserve"
     spare = 1 - live / reserved
     cause = "Fragmentation and caching" if spare >= _FRAGMENTED_FROM else "Live data"
     return (
-        f"{cause}: the allocator reserves up to {format_bytes(reserved)} for at most "
+        f"{cause}: the allocator {verb} up to {format_bytes(reserved)} for at most "
         f"{format_bytes(live)} of live data, so {spare:.1%} is overhead."
     )
 
@@ -144,8 +164,14 @@ def _at_peak(live: int, reserved: int) -> str:
 def _leak(growth: Growth | None) -> str:
     if growth is None or not growth.sources or growth.held_bytes_per_iteration <= 0:
         return ""
-    worst = growth.sources[0]
-    return f" {worst.source} keeps {format_bytes(worst.bytes_per_iteration)} more each iteration."
+    source, size = growth.sources[0].source, format_bytes(growth.sources[0].bytes_per_iteration)
+    if not growth.certain:
+        return (
+            f" {source} keeps {size} from each of {growth.iterations:,} repeats, "
+            "which is a leak if they are iterations and not layers."
+        )
+    until = ", until it is freed near the end" if growth.released else ""
+    return f" {source} keeps {size} more each iteration{until}."
 
 
 def _advice(search: Search, found: list[Remedy]) -> str:

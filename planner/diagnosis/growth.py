@@ -14,14 +14,14 @@ _MAX_MARKERS_TRIED = 100
 _MAX_SAMPLES = 64
 
 
-def iteration_starts(timeline: Timeline) -> Column | None:
-    """The times of the rarest allocation that recurs evenly throughout the run."""
+def _repeats(timeline: Timeline) -> tuple[Column, bool] | None:
+    """The times of the rarest allocation that recurs evenly, and whether they are iterations."""
     order, start = timeline.model.workload.order, timeline.requests.start
     births = order[order >= 0]
     if timeline.model.history:
         births = births[start[births] > 0]
     births = births[start[births] <= timeline.last]
-    site = timeline.sources.site[births] + 1  # 0 is no site
+    site = timeline.sources.site[timeline.buffer[births]] + 1  # 0 is no site
     count = np.bincount(site, minlength=1)
     first, last = np.full(len(count), len(site)), np.zeros(len(count), np.int64)
     np.minimum.at(first, site, np.arange(len(site)))
@@ -34,7 +34,10 @@ def iteration_starts(timeline: Timeline) -> Column | None:
             within = (last >= uses[1]) & (first <= uses[-1]) & (count > 0)
             outside = (count > 0) & ((last < uses[0]) | (first > uses[-1]))
             sites = np.flatnonzero(within) - 1, np.flatnonzero(outside) - 1
-            return None if timeline.sources.is_inner_loop(*sites) else start[births[uses]]
+            if timeline.sources.is_inner_loop(*sites):
+                return None
+            one_repeat = timeline.buffer[births[uses[-2] : uses[-1]]]
+            return start[births[uses]], timeline.sources.spans_whole_steps(one_repeat)
     return None
 
 
@@ -48,9 +51,9 @@ def _divides_into_like_parts(site: Column, cuts: Column) -> bool:
 
 
 def find_growth(timeline: Timeline, count: int) -> Growth | None:
-    starts = iteration_starts(timeline)
-    if starts is None:
+    if (repeats := _repeats(timeline)) is None:
         return None
+    starts, certain = repeats
     iterations = len(starts)
     if iterations > _MIN_ITERATIONS + 1:
         starts = starts[1:]  # the first one builds optimizer state and workspaces
@@ -68,7 +71,12 @@ def find_growth(timeline: Timeline, count: int) -> Growth | None:
     steady = (rises >= 2) & (2 * rises >= len(times) - 1) & (4 * falls < rises)
     gain = held[:, -1] - held[:, 0]
     growing = np.flatnonzero(steady & (gain > 0))
+    released = _is_released(timeline, times)
+    if released and not certain:  # as a forward pass saves activations, layer by layer
+        growing = growing[:0]
     return Growth(
+        certain=certain,
+        released=released,
         iterations=iterations,
         held_bytes_per_iteration=rate(held.sum(axis=0)),
         peak_bytes_per_iteration=rate(peaks),
@@ -85,12 +93,26 @@ def find_growth(timeline: Timeline, count: int) -> Growth | None:
     )
 
 
+def _is_released(timeline: Timeline, times: Column) -> bool:
+    """Whether most of what accumulates between these times is gone by the end of the recording."""
+    requests, buffers = timeline.requests, timeline.model.trace.buffers
+    gained = (
+        (times[0] < requests.start) & (requests.start <= times[-2]) & (requests.end > times[-1])
+    )
+    stays = buffers.keep[timeline.buffer] != 0
+    if timeline.model.history:
+        stays = requests.end > timeline.last
+    return bool(2 * requests.size[gained & stays].sum() < requests.size[gained].sum())
+
+
 def _held_by_source(timeline: Timeline, times: Column) -> tuple[Column, Column]:
     """The sources that hold anything at these times, and a row of live bytes for each."""
     requests = timeline.requests
     born, freed = times.searchsorted(requests.start), times.searchsorted(requests.end)
     rows = np.flatnonzero(born < freed)
-    sources, source = np.unique(timeline.sources.of_request[rows], return_inverse=True)
+    sources, source = np.unique(
+        timeline.sources.source_of[timeline.buffer[rows]], return_inverse=True
+    )
     change = np.zeros((len(sources), len(times) + 1), np.int64)
     np.add.at(change, (source, born[rows]), requests.size[rows])
     np.subtract.at(change, (source, freed[rows]), requests.size[rows])

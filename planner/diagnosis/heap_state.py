@@ -1,10 +1,13 @@
 """The allocator's memory at one moment."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from planner.allocators.occupancy import segment_of
-from planner.core.columns import NONE, Column
-from planner.core.history import Events
+from planner.core.columns import NONE, Column, column
+from planner.core.history import Events, Segments
+from planner.diagnosis.holders import find_holders
 from planner.diagnosis.results import FailedRequest, Holder, PinnedSegment
 from planner.diagnosis.sources import SourceLines
 from planner.diagnosis.timeline import Timeline
@@ -17,6 +20,17 @@ def _sum_by(group: Column, values: Column, groups: int) -> Column:
     totals = np.zeros(groups, np.int64)
     np.add.at(totals, group, values)
     return totals
+
+
+class Heap(NamedTuple):
+    segments: Segments
+    pinned: Column  # rows of `segments`
+    # One row for each block in use:
+    buffer: Column
+    segment: Column
+    offset: Column  # within its segment
+    size: Column
+    pending: Column
 
 
 class HeapState:
@@ -59,8 +73,8 @@ class HeapState:
         whole = np.where(self._free_size == segments.size[row], self._free_size, 0)
         return int(np.where(segments.expandable[row], pages, whole)[segments.pool[row] == 0].sum())
 
-    def failed_request(self, failure: Events, capacity: int) -> FailedRequest:
-        """`failure` has one row."""
+    def failed_request(self, failure: Events, room: tuple[int, int]) -> FailedRequest:
+        """`failure` has one row. The allocator could hold at least and at most `room` then."""
         segments, sources = self._segments, self._timeline.sources
         size, stream, stack, device_free = (
             int(values[0])
@@ -68,6 +82,7 @@ class HeapState:
         )
         usable = (segments.stream == stream) & (segments.pool == failure.pool[0])
         usable &= (segments.small != 0) == (size <= _MiB)
+        needed, (least, most) = self.live + self.pending + size, room
         return FailedRequest(
             size_bytes=size,
             stream=stream,
@@ -78,38 +93,45 @@ class HeapState:
             largest_usable_block_bytes=int(
                 self._free_size[usable[self._free_segment]].max(initial=0)
             ),
-            cause="live data" if self.live + self.pending + size > capacity else "fragmentation",
+            cause="live data"
+            if needed > most
+            else "fragmentation"
+            if needed <= least
+            else "unknown",
         )
 
     def holders(self, count: int) -> list[Holder]:
-        sources = self._timeline.sources
-        rows, size = self._rows[self._is_live], self._size[self._is_live]
-        found, group = np.unique(sources.of_request[rows], return_inverse=True)
-        totals = _sum_by(group, size, len(found))
-        holders = []
-        for number in np.argsort(-totals, kind="stable")[:count]:
-            own = group == number
-            sites, site = np.unique(sources.site[rows[own]], return_inverse=True)
-            main_site = sites[_sum_by(site, size[own], len(sites)).argmax()]
-            holders.append(
-                Holder(
-                    source=sources.name(int(found[number])),
-                    kind=sources.kind(int(found[number])),
-                    inside=sources.inside(int(main_site)),
-                    live_bytes=int(totals[number]),
-                    blocks=int(own.sum()),
-                )
-            )
-        return holders
+        buffers = self._timeline.buffer[self._rows[self._is_live]]
+        return find_holders(self._timeline.sources, buffers, self._size[self._is_live])[:count]
 
-    def pinned_segments(self, count: int) -> list[PinnedSegment]:
-        """Large segments that cannot be released, though they are mostly free."""
-        segments, sources = self._segments, self._timeline.sources
-        used = _sum_by(self._segment, self._occupied, len(segments.size) + 1)[:-1]
+    def heap(self) -> Heap:
+        """Every segment and block, to be drawn."""
+        inside = self._segment != NONE
+        start = self._segments.address[self._segment[inside]]
+        return Heap(
+            segments=self._segments,
+            pinned=self._pinned(),
+            buffer=self._timeline.buffer[self._rows[inside]],
+            segment=self._segment[inside],
+            offset=self._address[inside] - start,
+            size=self._occupied[inside],
+            pending=column(~self._is_live[inside]),
+        )
+
+    def _used(self) -> Column:
+        return _sum_by(self._segment, self._occupied, len(self._segments.size) + 1)[:-1]
+
+    def _pinned(self) -> Column:
+        """Large segments that cannot be released, though they are mostly free. The worst first."""
+        segments, used = self._segments, self._used()
         pinned = (used > 0) & (used <= _PINNED_BELOW * segments.size)
         rows = np.flatnonzero(pinned & (segments.expandable == 0) & (segments.small == 0))
+        return rows[np.argsort((used - segments.size)[rows], kind="stable")]
+
+    def pinned_segments(self, count: int) -> list[PinnedSegment]:
+        segments, sources = self._segments, self._timeline.sources
         found = []
-        for row in rows[np.argsort((used - segments.size)[rows], kind="stable")[:count]]:
+        for row in self._pinned()[:count]:
             own = self._segment == row
             largest = self._rows[own][self._size[own].argmax()]
             found.append(
@@ -118,7 +140,7 @@ class HeapState:
                     segment_bytes=int(segments.size[row]),
                     live_bytes=int(self._size[own].sum()),
                     blocks=int(own.sum()),
-                    source=sources.name(int(sources.of_request[largest])),
+                    source=sources.name(int(sources.source_of[self._timeline.buffer[largest]])),
                 )
             )
         return found

@@ -94,7 +94,7 @@ def _remedy(name: Name, search: Search, peak: int | None, detail: str) -> Remedy
     return Remedy(
         remedy=name,
         peak_bytes=peak,
-        saving_bytes=None if peak is None else max(search.current.peak_reserved - peak, 0),
+        saving_bytes=None if peak is None else max(search.baseline - peak, 0),
         fits=None if peak is None or search.capacity is None else peak <= search.capacity,
         detail=detail,
     )

@@ -1,4 +1,4 @@
-"""What `explain` and `tune` answer. docs/out-of-memory.md describes each field."""
+"""What `explain` and `tune` find. docs/out-of-memory.md describes each field."""
 
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
@@ -16,7 +16,7 @@ class Trial:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Tuning:
+class TuningData:
     path: str | None
     name: str
     device: str | None
@@ -37,11 +37,6 @@ class Tuning:
         """What `--json` prints."""
         return asdict(self)
 
-    def __str__(self) -> str:
-        from planner.diagnosis.text import tuning_text
-
-        return tuning_text(self)
-
 
 @dataclass(frozen=True, kw_only=True)
 class FailedRequest:
@@ -50,7 +45,7 @@ class FailedRequest:
     source: str | None
     device_free_bytes: int | None
     largest_usable_block_bytes: int  # in its own stream and pool
-    cause: Literal["live data", "fragmentation"]
+    cause: Literal["live data", "fragmentation", "unknown"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,6 +57,8 @@ class Holder:
     inside: str | None  # the library function that made most of these bytes
     live_bytes: int
     blocks: int
+    called_from: str | None = None  # the user's line, where `source` is a library's
+    part: str | None = None  # what sets it apart from other rows of the same source
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,6 +87,8 @@ class Growth:
     peak_bytes_per_iteration: int
     reserved_bytes_per_iteration: int
     sources: list[Grower]
+    certain: bool  # the repeats are iterations, and cannot be layers
+    released: bool  # most of what grew is freed before the recording ends
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -102,7 +101,7 @@ class Remedy:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Explanation:
+class ExplanationData:
     path: str | None
     name: str
     device: str | None
@@ -111,6 +110,7 @@ class Explanation:
     modelled: bool  # the addresses are the model's, since the trace has none
     reproduced: bool | None
     peak_reserved_bytes: int
+    recorded_reserved_bytes: int | None
     capacity_bytes: int | None
     reserved_bytes: int  # the sum of the next four
     live_bytes: int
@@ -131,8 +131,3 @@ class Explanation:
     def to_dict(self) -> dict[str, Any]:
         """What `--json` prints."""
         return asdict(self)
-
-    def __str__(self) -> str:
-        from planner.diagnosis.text import explanation_text
-
-        return explanation_text(self)

@@ -3,7 +3,8 @@
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from typing import Any
+from fractions import Fraction
+from typing import Any, NamedTuple
 
 from planner.allocators.settings import UNLIMITED, Settings
 from planner.allocators.torch_model import TorchModel, limits_for
@@ -19,6 +20,14 @@ _ROUNDINGS_MB = (20, 64, 256, 1024)
 _SEGMENTS_MB = (20, 12, 32, 64, 128)
 _THRESHOLDS = (0.9, 0.8, 0.6)
 _PASSES = 2
+
+
+class _Probe(NamedTuple):
+    """A run in one capacity. It goes the same way from `lowest_alike` to below `next_higher`."""
+
+    survived: bool
+    lowest_alike: int
+    next_higher: int
 
 
 class Search:
@@ -58,8 +67,13 @@ class Search:
     def explore(self, max_runs: int) -> None:
         """Changes one setting at a time, from the plain and from the expandable allocator."""
         self._runs_left = max_runs
-        plain = Settings(per_process_memory_fraction=self.own.per_process_memory_fraction)
-        starts = [replace(plain, expandable_segments=True), plain]
+        plain = Settings(
+            per_process_memory_fraction=self.own.per_process_memory_fraction,
+            throw_on_cudamalloc_oom=self.own.throw_on_cudamalloc_oom,
+        )
+        starts = [plain]
+        if not self.model.ignores_expandable:
+            starts.insert(0, replace(plain, expandable_segments=True))
         self._try(starts)
         for best in starts:
             for axis in [_splits, _roundings, _divisions, _segments] * _PASSES:
@@ -96,8 +110,16 @@ class Search:
                 return settings
         return self.own
 
+    @property
+    def baseline(self) -> int:
+        """What a remedy has to beat. The model's own excess over the real run is no saving."""
+        recorded = self.model.trace.recorded_reserved_bytes
+        if recorded and self.failure is None:
+            return min(self.current.peak_reserved, recorded)
+        return self.current.peak_reserved
+
     def saving(self, settings: Settings) -> int:
-        baseline = min(outcome.peak_reserved for outcome in self._to_beat)
+        baseline = min(self.baseline, *(outcome.peak_reserved for outcome in self._to_beat))
         return max(baseline - self.outcomes[settings].peak_reserved, 0)
 
     def with_other_ties(self, settings: Settings) -> Outcome:
@@ -105,41 +127,44 @@ class Search:
         ties: Ties = "creation" if self.model.ties == "address" else "address"
         return self.model.run(settings, self._limits(settings), failure=self.failure, ties=ties)
 
-    def smallest_capacity(self, settings: Settings, scan_runs: int = 0) -> int:
+    def survives_in(self, settings: Settings, capacity: int) -> bool:
+        return self._probe(settings, capacity).survived
+
+    def smallest_capacity(self, settings: Settings, runs: int = 0) -> int:
         """A capacity at which the run survives, and just below which it does not.
 
         Survival is not monotonic, since a tighter limit empties the cache at other moments. After
-        bisecting, it tries up to `scan_runs` of the capacities below, each one that can differ.
+        bisecting, it spends `runs` on the next capacities below, each one that can differ.
         """
         requests = self.model.workload.requests
         delayed = requests.size[requests.free_requested < requests.end].sum()  # a retry frees them
         floor = max(int(self.model.load.max(initial=0) - delayed), 0)
         low, high = floor, max(self.outcomes[settings].peak_reserved, floor)
-        while (answer := self._probe(settings, high)) > high:
-            high = max(answer, high + high // 8)
-        high = answer
+        while not (probe := self._probe(settings, high)).survived:
+            high = max(probe.next_higher, high + high // 8)
+        high = probe.lowest_alike
         while low < high:
-            middle = (low + high) // 2
-            answer = self._probe(settings, middle)
-            low, high = (low, answer) if answer <= middle else (answer, high)
-        for _ in range(scan_runs):
-            if floor >= high:
-                break
-            answer = self._probe(settings, floor)
-            if answer <= floor:
-                return answer
-            floor = answer
+            probe = self._probe(settings, (low + high) // 2)
+            low, high = (low, probe.lowest_alike) if probe.survived else (probe.next_higher, high)
+        if settings.garbage_collection_threshold:
+            return high  # every capacity differs
+        tried = bisected = high
+        while tried > floor and (runs > 0 or high == tried < bisected):
+            probe = self._probe(settings, tried - 1)
+            tried = probe.lowest_alike
+            high = tried if probe.survived else high
+            runs -= 1
         return high
 
-    def _probe(self, settings: Settings, capacity: int) -> int:
-        """At most `capacity` if the run survives in it. If not, the next capacity that differs."""
+    def _probe(self, settings: Settings, capacity: int) -> _Probe:
         limits = limits_for(settings, capacity)
         outcome = self._run(settings, limits, Detail.until_failure)
-        if outcome.survived:
-            return outcome.peak_reserved if limits.allowed == UNLIMITED else capacity
-        share = settings.per_process_memory_fraction
-        refused = outcome.least_refused if share == 1 else math.ceil(outcome.least_refused / share)
-        return max(refused, capacity + 1)
+        share = Fraction(settings.per_process_memory_fraction)
+        lowest = min(math.ceil(outcome.most_admitted / share), capacity)
+        if outcome.survived and settings.garbage_collection_threshold:
+            lowest = capacity  # when it collects depends on the exact value
+        higher = max(math.ceil(outcome.least_refused / share), capacity + 1)
+        return _Probe(outcome.survived, lowest, higher)
 
 
 def handicap(settings: Settings) -> float:

@@ -11,23 +11,19 @@ from planner.allocators.workload import NOTHING, Detail
 from planner.core.columns import NONE, Column, constant
 from planner.core.errors import InputError, quote, suggest
 from planner.core.history import Action, Allocations, Events, History, Segments
-from planner.diagnosis.sources import Operators, SourceLines, Sources
+from planner.diagnosis.sources import sources_of
 
 _POINTS = ("peak", "reserved", "oom", "start", "end")
 
 
 class Timeline:
-    """Its rows are the workload's requests."""
+    """Its rows are the workload's requests, and `buffer` has the trace's row for each."""
 
     def __init__(self, model: TorchModel, capacity: int | None) -> None:
         self.model, self.requests = model, model.workload.requests
         self.history = model.history or _modelled_history(model, capacity)
         self.failures = self.history.events.of(Action.oom)
-        self.sources: Sources
-        if model.history:
-            self.sources = SourceLines(model.history, model.trace.buffers)
-        else:
-            self.sources = Operators(model.trace, model.workload.buffer)
+        self.sources, self.buffer = sources_of(model.trace), model.workload.buffer
         starts = self.requests.start
         self.first = int(starts.min()) if len(starts) and not model.history else 0
         self.last = self.history.finish - 1
@@ -40,6 +36,10 @@ class Timeline:
 
     def find(self, at: int | str | None) -> tuple[str, int]:
         """The name and the time of a point. The default is the last failure, or else the peak."""
+        point, time = self._find(at)
+        return "final state" if self.model.history and not self.last else point, time
+
+    def _find(self, at: int | str | None) -> tuple[str, int]:
         word = str(at if at is not None else "oom" if len(self.failures.time) else "peak")
         word = word.strip().lower()
         if re.fullmatch(r"-?[0-9]{1,19}", word):
@@ -99,6 +99,9 @@ def _modelled_history(model: TorchModel, capacity: int | None) -> History:
         unserved = order[(order == request).argmax() :]
         block_size = block_size.copy()
         block_size[unserved[unserved >= 0]] = NONE
+    elif len(model.failures.time):
+        merged = Events(*map(np.concatenate, zip(events, model.failures, strict=True)))
+        events = merged.where(np.argsort(merged.time, kind="stable"))
     allocations = Allocations(
         outcome.address, block_size, constant(NONE, len(block_size)), requests.end
     )

@@ -2,32 +2,26 @@
 
 import re
 from collections.abc import Iterator
+from itertools import compress
 
 from planner.allocators.settings import Settings, unmodelled_items
 from planner.allocators.torch_model import TorchModel
-from planner.core.history import Action
 from planner.core.parallel import run_all
 from planner.core.trace import Trace
 from planner.core.units import format_bytes, parse_bytes
-from planner.diagnosis.results import Trial, Tuning
+from planner.diagnosis.results import Trial, TuningData
 from planner.diagnosis.search import Search, handicap
-from planner.formats.files import StrPath
-from planner.formats.loading import as_trace
 
 _MAX_SETTINGS = 200
 _ALTERNATIVES = 4
 _NOTABLE = 0.005  # of the peak
-# Work is counted in simulated events.
-_BISECTION_RUNS = 12
-_BISECTION_STEPS = 40_000_000
-_SCAN_STEPS = 20_000_000
+# The search below a bisected capacity. A short trace gets as many runs as the simulated events pay
+# for, which nearly always reach its live peak; a longer one a fixed number, so that time is linear.
+_SCAN_EVENTS, _SCAN_RUNS = 300_000, 24
+_RIVALS = 4  # of the settings that survive in less than the best, how many are bisected
 
 
-def tune(
-    trace: Trace | StrPath, capacity: int | str | None = None, *, jobs: int | None = None
-) -> Tuning:
-    """The settings under which PyTorch's allocator reserves least, among those that survive."""
-    trace = as_trace(trace)
+def find_settings(trace: Trace, capacity: int | str | None, jobs: int | None) -> TuningData:
     model = TorchModel(trace)
     limit = None if capacity is None else parse_bytes(capacity)
     search = Search(model, limit, model.fatal_failure, jobs)
@@ -35,10 +29,18 @@ def tune(
     own, best = search.own, search.best()
 
     others = [settings for settings in search.ranked() if settings not in (own, best)]
-    affordable = _BISECTION_STEPS // (_BISECTION_RUNS * search.steps)
-    capacities = _capacities(search, others[:affordable], 0, jobs)
-    rival = sorted(capacities, key=lambda s: capacities[s] * handicap(s))[:1]
-    capacities |= _capacities(search, [own, best, *rival], _SCAN_STEPS // search.steps, jobs)
+    # Of settings that reach the same peak, the simplest stands for them all.
+    by_peak: dict[int, Settings] = {}
+    for settings in [own, best, *others]:
+        by_peak.setdefault(search.outcomes[settings].peak_reserved, settings)
+    runners_up = [s for s in by_peak.values() if s not in (own, best)][:_ALTERNATIVES]
+
+    scan_runs = max(_SCAN_EVENTS // search.steps, _SCAN_RUNS)
+    capacities = _capacities(search, [own, best], scan_runs, jobs)
+    rivals = _surviving_below(search, others, min(capacities.values()), jobs)[:_RIVALS]
+    rough = _capacities(search, [*runners_up, *rivals], 0, jobs)
+    rival = sorted(rough, key=lambda s: rough[s] * handicap(s))[:1]
+    capacities |= rough | _capacities(search, rival, scan_runs, jobs)
     tightest = min([best, own], key=capacities.__getitem__)
     if rival and capacities[rival[0]] * handicap(rival[0]) < capacities[tightest]:
         tightest = rival[0]
@@ -53,13 +55,8 @@ def tune(
             smallest_capacity_bytes=capacities.get(settings),
         )
 
-    # Of settings that reach the same peak, the simplest stands for them all.
-    by_peak: dict[int, Settings] = {}
-    for settings in [own, best, *others]:
-        by_peak.setdefault(search.outcomes[settings].peak_reserved, settings)
-    runners_up = [s for s in by_peak.values() if s not in (own, best)][:_ALTERNATIVES]
     shown = [s for s in others if s in runners_up or s == tightest]
-    return Tuning(
+    return TuningData(
         path=trace.path,
         name=trace.name,
         device=trace.device,
@@ -90,6 +87,15 @@ def _capacities(
     return {settings: capacity for (settings, _), capacity in zip(runs, found, strict=True)}
 
 
+def _surviving_below(
+    search: Search, candidates: list[Settings], capacity: int, jobs: int | None
+) -> list[Settings]:
+    """One run each shows which are worth a bisection."""
+    runs = [(settings, int((capacity - 1) / handicap(settings))) for settings in candidates]
+    survive = run_all(search.survives_in, runs, description="Finding capacities", jobs=jobs)
+    return sorted(compress(candidates, survive), key=handicap)
+
+
 def ready_to_paste(model: TorchModel, settings: Settings) -> str:
     """Keeps what the recording set besides. The defaults are spelled out, to replace its own."""
     kept = unmodelled_items(model.history.settings) if model.history else []
@@ -100,8 +106,25 @@ def caveats(search: Search, given_capacity: int | None) -> Iterator[str]:
     model = search.model
     if model.reproduction is None:
         yield "the trace has no allocator history, so the model could not be checked against it"
+        if recorded := model.trace.recorded_reserved_bytes:
+            yield (
+                f"the real run reserved up to {format_bytes(recorded)}, where the model starts "
+                "with an empty cache; a saving is counted from the lower of the two"
+            )
     else:
         yield str(model.reproduction)
+    if other := _other_allocator(model.trace):
+        yield (
+            f"this was recorded {other}, where PYTORCH_CUDA_ALLOC_CONF has no effect; "
+            "the figures are for the same requests to PyTorch on a CUDA device"
+        )
+    if model.ignores_expandable:
+        yield (
+            "this run already had expandable_segments:True and made ordinary segments all the "
+            "same, so its platform ignores the setting or it was set too late; it is not tried"
+        )
+    if model.capture_assumption:
+        yield model.capture_assumption
     if model.start_assumption:
         yield f"{model.start_assumption}; what that alone saves is not counted"
     if given_capacity is None and search.capacity is not None:
@@ -112,8 +135,14 @@ def caveats(search: Search, given_capacity: int | None) -> Iterator[str]:
         yield "the recording ends at its failed request, and the rest of the run may need more"
     elif search.failure is not None:
         yield "the program carried on after this failed request, so it may not have needed it"
-    elif model.history and (failures := len(model.history.events.of(Action.oom).time)):
+    elif failures := len(model.failures.time):
         yield f"failed requests that the program got over are not counted (there are {failures:,})"
+
+
+def _other_allocator(trace: Trace) -> str | None:
+    if trace.source.get("recorder") in ("cupy-hook", "tensor-pool"):
+        return "outside PyTorch's allocator"
+    return f"on {trace.device}" if not (trace.device or "cuda").startswith("cuda") else None
 
 
 def _luck(search: Search, best: Settings) -> Iterator[str]:

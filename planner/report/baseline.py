@@ -8,7 +8,8 @@ from planner.core.errors import InputError, quote
 from planner.core.units import format_bytes
 from planner.formats import typed_json
 from planner.formats.files import InputFile, StrPath, naming_file
-from planner.report.results import Report, TraceReport
+from planner.report.outcomes import Report
+from planner.report.results import TraceReport
 
 
 # Only what is compared is declared, so a report from any release opens.
@@ -17,6 +18,7 @@ class _SavedResult(msgspec.Struct):
     status: str
     peak_bytes: int | None = None
     recompute_overhead: float | None = None
+    overhead: float | None = None  # not in the first release
 
 
 class _SavedTrace(msgspec.Struct):
@@ -75,7 +77,9 @@ class Baseline:
             if old.status == "ok" and new.status != "ok":
                 yield f"{new.strategy} was ok, and is now {new.status}"
             yield from self._growth(f"the peak of {new.strategy}", old.peak_bytes, new.peak_bytes)
-            was, overhead = old.recompute_overhead, new.recompute_overhead
+            was, overhead = old.overhead, new.overhead
+            if was is None:
+                was, overhead = old.recompute_overhead, new.recompute_overhead
             # Measured on the whole step's time: costs vary a little between recordings.
             if was is not None and overhead and 1 + overhead > (1 + was) * (1 + self.tolerance):
                 yield f"the overhead of {new.strategy} grew from {was:.2%} to {overhead:.2%}"

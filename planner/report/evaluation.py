@@ -1,7 +1,7 @@
 """Running strategies over traces, choosing a plan for each and replaying it."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Iterator
 from concurrent.futures import Executor
 from dataclasses import replace
 from typing import Literal
@@ -11,10 +11,13 @@ import numpy as np
 from planner.core.budget import Budget, BudgetLike
 from planner.core.parallel import run_all
 from planner.core.trace import Trace
+from planner.core.units import format_bytes
 from planner.execution.replay.replaying import Backend, Replay, pick_backend, try_replay
 from planner.formats.files import StrPath
 from planner.formats.loading import as_trace
-from planner.report.results import Report, Result, TraceReport
+from planner.passes.baseline import as_recorded
+from planner.report.outcomes import Report
+from planner.report.results import Costs, Result, TraceReport
 from planner.strategies.recompute.bound import recompute_bound
 from planner.strategies.recompute.floor import target_bytes
 from planner.strategies.registry import Asked, Choice, choose_each
@@ -22,7 +25,8 @@ from planner.strategies.solving import attempt, make_request
 from planner.strategies.strategy import BudgetOn, Planned, Request, Simulated
 
 _PLACEMENT = ("naive", "sharing", "first-fit", "greedy-size", "pack")
-_RECOMPUTE = ("dtr", "dtr-online", "remat")
+_REORDERING = ("joint",)
+_RECOMPUTE = ("dtr", "dtr-online", "remat", *_REORDERING)
 
 
 def evaluate(
@@ -35,6 +39,8 @@ def evaluate(
     capacity: int | str | None = None,
     time_limit: float | None = None,
     separate_streams: bool = False,
+    link: int | str | None = None,
+    host_budget: int | str | None = None,
     bound: bool = False,
     replay: Backend | Literal["off"] = "auto",
     jobs: int | None = None,
@@ -56,6 +62,8 @@ def evaluate(
             time_limit=time_limit,
             capacity=capacity,
             separate_streams=separate_streams,
+            link=link,
+            host_budget=host_budget,
         )
         for trace in ([traces] if isinstance(traces, Trace | str | os.PathLike) else traces)
     ]
@@ -63,10 +71,15 @@ def evaluate(
     results = run_strategies(requests, choices, jobs, executor)
     if not asked:
         results = [[r for r in each if r.status != "not-applicable"] or each for each in results]
-    reports = list(map(summarise, requests, results))
+    # Programs that read saved plans rely on the recorded order, so leaving it must be asked for.
+    may_reorder = bool(asked) or link is not None
+    reports = [
+        summarise(request, each, () if may_reorder else _REORDERING)
+        for request, each in zip(requests, results, strict=True)
+    ]
 
     if bound:
-        work = list(zip(reports, requests, strict=True))
+        work = [(report,) for report in reports]
         reports = run_all(with_bound, work, description="Bounding", jobs=jobs)
     if backend:
         replays = run_all(
@@ -109,8 +122,10 @@ def run_strategies(
     return [[done[i, choice.text] for choice in each] for i, each in enumerate(choices)]
 
 
-def _expected_work(request: Request, choice: Choice) -> tuple[bool, int]:
-    return choice.strategy.role == "recompute", len(request.trace.buffers)
+def _expected_work(request: Request, choice: Choice) -> tuple[bool, bool, int]:
+    """A strategy that reorders waits for remat's result, so it starts after remat."""
+    searches = choice.strategy.role == "recompute"
+    return searches, not choice.strategy.reorders, len(request.trace.buffers)
 
 
 def _run(request: Request, choice: Choice) -> Result:
@@ -131,6 +146,9 @@ def _run(request: Request, choice: Choice) -> Result:
             recompute_cost=0,
             recompute_overhead=0.0,
             recomputed_ops=0,
+            stall_cost=0,
+            host_bytes=0,
+            overhead=_overhead(0, request.trace),
             reproduced=answer.reproduced,
             note=answer.note,
         )
@@ -138,7 +156,8 @@ def _run(request: Request, choice: Choice) -> Result:
         return replace(
             result,
             **vars(figures),
-            recompute_overhead=_overhead(figures.recompute_cost, request.trace),
+            recompute_overhead=_share_of_cost(figures.recompute_cost, request.trace),
+            overhead=_overhead(figures.recompute_cost + figures.stall_cost, request.trace),
             target_bytes=answer.target_bytes,
             optimal=answer.optimal,
             note=answer.note,
@@ -147,23 +166,71 @@ def _run(request: Request, choice: Choice) -> Result:
     return result
 
 
-def _overhead(cost: int, trace: Trace) -> float:
+def _share_of_cost(cost: int, trace: Trace) -> float:
     return cost / trace.cost if trace.cost else 0.0
 
 
-def _choose_plan(results: list[Result], has_budget: bool) -> str | None:
+def _overhead(added: int, trace: Trace) -> float:
+    """With what a split adds, as a share of the step before it."""
+    recorded = as_recorded(trace).cost
+    return (trace.cost + added - recorded) / recorded if recorded else 0.0
+
+
+def _choose_plan(results: Iterable[Result], has_budget: bool) -> Result | None:
     """The cheapest that fits, then the smallest. Without a budget, the cheapest is a free one."""
 
     def rank(result: Result) -> tuple[object, ...]:
-        cost = result.recompute_cost if has_budget else 0
-        return cost, bool(result.recomputed_ops), result.peak_bytes, result.strategy != "pack"
+        added = (result.recompute_cost or 0) + (result.stall_cost or 0)
+        is_free = not (result.recomputed_ops or result.stall_cost)
+        version = result.plan and result.plan.version
+        return (
+            added * has_budget,
+            not is_free,
+            result.peak_bytes,
+            version,
+            result.strategy != "pack",
+        )
 
     fitting = [result for result in results if result.status == "ok" and result.plan]
-    return min(fitting, key=rank).strategy if fitting else None
+    return min(fitting, key=rank, default=None)
 
 
-def summarise(request: Request, results: list[Result]) -> TraceReport:
-    trace = request.trace
+def _passed_over(chosen: Result | None, best: Result | None) -> Iterator[str]:
+    """What the best plan would save, where it is not chosen."""
+    if best is None or best is chosen:
+        return
+    gain = f"fit, with {best.overhead:.1%} overhead"
+    if chosen and (chosen.overhead or 0) > (best.overhead or 0):
+        gain = f"lower the overhead from {chosen.overhead:.1%} to {best.overhead:.1%}"
+    elif chosen:
+        gain = f"save {format_bytes((chosen.peak_bytes or 0) - (best.peak_bytes or 0))}"
+    yield (
+        f"{best.strategy} would {gain}; it may reorder operators, so it is chosen only with "
+        f"-s {best.strategy} or --link"
+    )
+
+
+def _costs(trace: Trace) -> Costs | None:
+    source = trace.source
+    if not trace.ops or source.get("costs") not in ("measured", "estimated"):
+        return None
+    if source["costs"] == "estimated":
+        return "estimated"
+    # Events around each call time its launch as well as its kernels.
+    by_events = str(source.get("recorder")).startswith("planner.") and "timing" not in source
+    on_gpu = (trace.device or "").startswith("cuda")
+    return "measured-with-launch" if by_events and on_gpu else "measured"
+
+
+def summarise(
+    request: Request, results: list[Result], shown_only: Collection[str] = ()
+) -> TraceReport:
+    """The strategies in `shown_only` are not chosen."""
+    trace, has_budget = request.trace, request.budget is not None
+    chosen = _choose_plan((r for r in results if r.strategy not in shown_only), has_budget)
+    recorded = as_recorded(trace)
+    is_split = recorded != (trace.live_bytes, trace.cost)
+    card = trace.source.get("cost_model")
     return TraceReport(
         path=trace.path,
         name=trace.name,
@@ -171,16 +238,24 @@ def summarise(request: Request, results: list[Result]) -> TraceReport:
         buffers=len(trace.buffers),
         ops=len(trace.ops),
         cost=trace.cost,
+        costs=_costs(trace),
+        cost_model=card if isinstance(card, str) else None,
+        unsplit_cost=recorded.cost if is_split else None,
+        unsplit_live_bytes=recorded.live_bytes if is_split else None,
         alignment=request.alignment,
         live_bytes=trace.live_bytes,
         lower_bound_bytes=trace.lower_bound_bytes(request.alignment),
         recorded_reserved_bytes=trace.recorded_reserved_bytes,
         budget_bytes=request.budget,
         budget_on=request.budget_on,
-        chosen=_choose_plan(results, request.budget is not None),
-        notes=[*trace.notes, *_stream_notes(request)],
+        chosen=None if chosen is None else chosen.strategy,
+        notes=[
+            *trace.notes,
+            *_stream_notes(request),
+            *_passed_over(chosen, _choose_plan(results, has_budget)),
+        ],
         results=results,
-        trace=trace,
+        request=request,
     )
 
 
@@ -195,15 +270,17 @@ def _stream_notes(request: Request) -> list[str]:
     ]
 
 
-def with_bound(report: TraceReport, request: Request) -> TraceReport:
+def with_bound(report: TraceReport) -> TraceReport:
+    request = report.request
     if not request.trace.ops:
         return replace(
             report, notes=[*report.notes, "it has no operators, so no bound on overhead"]
         )
     cost = recompute_bound(replace(request, budget=target_bytes(request)))
     if cost is None:
-        return replace(report, notes=[*report.notes, "the bound proves that no plan fits"])
-    return replace(report, bound_cost=cost, bound_overhead=_overhead(cost, request.trace))
+        note = "the bound proves that no plan fits in the recorded order without offloading"
+        return replace(report, notes=[*report.notes, note])
+    return replace(report, bound_cost=cost, bound_overhead=_share_of_cost(cost, request.trace))
 
 
 def _replay_chosen(report: TraceReport, backend: Backend) -> Replay | None:

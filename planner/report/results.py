@@ -1,13 +1,16 @@
 """The outcome of a comparison. docs/report.md describes each field."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, fields
-from typing import Any
+from typing import Any, Literal
 
 from planner.core.plan import Plan
 from planner.core.trace import Trace
 from planner.execution.replay.replaying import Replay
 from planner.strategies.solving import Status
-from planner.strategies.strategy import BudgetOn, Role
+from planner.strategies.strategy import BudgetOn, Request, Role
+
+Costs = Literal["measured", "measured-with-launch", "estimated"]
 
 _NOT_SAVED = {"saved": False}
 
@@ -27,6 +30,7 @@ class Result:
     recomputed_ops: int | None = None
     stall_cost: int | None = None
     host_bytes: int | None = None
+    overhead: float | None = None
     seconds: float
     target_bytes: int | None = None
     optimal: bool | None = None
@@ -45,6 +49,10 @@ class TraceReport:
     buffers: int
     ops: int
     cost: int
+    costs: Costs | None
+    cost_model: str | None
+    unsplit_cost: int | None
+    unsplit_live_bytes: int | None
     alignment: int
     live_bytes: int
     lower_bound_bytes: int
@@ -57,7 +65,11 @@ class TraceReport:
     replay: Replay | None = None
     notes: list[str]
     results: list[Result]
-    trace: Trace = field(repr=False, metadata=_NOT_SAVED)
+    request: Request = field(repr=False, metadata=_NOT_SAVED)
+
+    @property
+    def trace(self) -> Trace:
+        return self.request.trace
 
     def __getitem__(self, strategy: str) -> Result:
         return {result.strategy: result for result in self.results}[strategy]
@@ -74,6 +86,23 @@ class TraceReport:
         return min(planned, key=lambda r: (r.peak_bytes, r.strategy != "pack"), default=None)
 
     @property
+    def shown_plan(self) -> Plan | None:
+        """The plan to draw: the chosen one, or else the smallest."""
+        return self.plan or (smallest.plan if (smallest := self.smallest) else None)
+
+    @property
+    def best_recompute(self) -> Result | None:
+        """Of the recompute strategies, the cheapest that met its aim, or else the smallest."""
+
+        def rank(result: Result) -> tuple[float, ...]:
+            size = (result.live_bytes if self.budget_on == "live" else result.peak_bytes) or 0
+            missed = max(size - (result.target_bytes or size), 0)
+            return missed, result.overhead or 0, size
+
+        planned = (r for r in self.results if r.role == "recompute" and r.status == "ok")
+        return min(planned, key=rank, default=None)
+
+    @property
     def fits(self) -> bool:
         """Whether there is no budget, or something met it."""
         if self.budget_bytes is None or self.chosen is not None:
@@ -86,39 +115,18 @@ class TraceReport:
         valid = all(result.status != "invalid" for result in self.results)
         return valid and self.fits and (self.replay is None or self.replay.ok)
 
-
-@dataclass(frozen=True)
-class Report:
-    traces: list[TraceReport]
-
-    @property
-    def ok(self) -> bool:
-        """Every budget was met, and no plan was invalid."""
-        return all(trace.ok for trace in self.traces)
-
     def to_dict(self) -> dict[str, Any]:
-        """What `--json` prints."""
-        return {"traces": [_as_dict(trace) for trace in self.traces]}
+        saved: dict[str, Any] = _as_dict(self)
+        return saved
 
-    def to_markdown(self) -> str:
-        from planner.report.tables import as_markdown
 
-        return as_markdown(self)
-
-    def to_csv(self) -> str:
-        from planner.report.tables import as_csv
-
-        return as_csv(self)
-
-    def __str__(self) -> str:
-        from planner.report.tables import as_text
-
-        return as_text(self)
-
-    def _repr_html_(self) -> str:
-        from planner.report.tables import as_html
-
-        return as_html(self)
+def overhead_curve(points: Sequence[TraceReport], strategy: str) -> list[tuple[int, float]]:
+    """(budget in bytes, overhead) wherever the strategy fits."""
+    return [
+        (point.budget_bytes or 0, point[strategy].overhead or 0)
+        for point in points
+        if point[strategy].status == "ok"
+    ]
 
 
 def _as_dict(value: Any) -> Any:

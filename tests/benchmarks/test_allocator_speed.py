@@ -4,10 +4,10 @@ import time
 import pytest
 
 import planner
+from planner import tune
 from planner.allocators.settings import Settings
 from planner.allocators.workload import Detail, Limits, workload_of
 from planner.core.units import format_bytes
-from planner.diagnosis.tuning import tune
 from tests.support import corpus, plain_allocators
 from tests.support.processes import measured_python
 from tests.support.snapshots import as_modelled, frames, training_run

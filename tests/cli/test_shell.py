@@ -48,7 +48,7 @@ def test_an_input_is_known_by_any_of_its_names(second_name):
         ("cut.json", [*PACK, "cut.json", "--html"]),
         ("tiny.json", ["explain", "tiny.json", "--html"]),
         ("copy.json", ["diff", "tiny.json", "copy.json", "--html"]),
-    ][:2],
+    ],
 )
 def test_no_output_replaces_any_input(victim, arguments):
     Path("report.json").write_text(cli.run(*PACK, "--json").stdout)

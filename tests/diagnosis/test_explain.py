@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 
 import planner
-from planner.diagnosis.explaining import explain
+from planner import explain
 from tests.support import cli, corpus, generated
 from tests.support.snapshots import (
     as_modelled,

@@ -1,7 +1,7 @@
 import pytest
 
 import planner
-from planner.diagnosis.tuning import tune
+from planner import tune
 from tests.support import cli, corpus
 from tests.support.snapshots import (
     as_modelled,

@@ -10,8 +10,7 @@ import random
 import pytest
 
 import planner
-from planner.diagnosis.explaining import explain
-from planner.diagnosis.tuning import tune
+from planner import explain, tune
 from tests.support.snapshots import (
     as_modelled,
     entry,

@@ -36,7 +36,7 @@ def test_the_default_set_is_of_those_that_apply():
         {result.strategy for result in report.results}
         for report in planner.evaluate([tiny(), spans((8, 0, 1)), fixed]).traces
     )
-    assert with_ops - without == {"dtr", "dtr-online", "remat"}
+    assert with_ops - without == {"dtr", "dtr-online", "remat", "joint"}
     assert without - constrained >= {"naive", "sharing", "first-fit"}
 
 

@@ -140,6 +140,7 @@ def _has_cut_list(node: Node) -> bool:
 
 
 def _node(record: _NodeRecord) -> Node:
+    record.name = record.name.strip()
     attributes = {attribute.name: attribute.value for attribute in record.attrs}
     schema = attributes.get("op_schema", record.op_schema)
     record_id = attributes.get("rf_id", record.rf_id)

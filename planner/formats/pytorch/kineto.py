@@ -84,7 +84,7 @@ def typed_events(
     """The events whose `field` is one of `values`, with checked times and arguments."""
     decoder = msgspec.json.Decoder(arguments, strict=False)
     for index, event in enumerate(profile.trace_events):
-        if getattr(event, field) in values:
+        if str(getattr(event, field)).strip() in values:
             place = f"traceEvents[{index}]"
             event.ts, event.dur = _time(event.ts, f"{place}.ts"), _time(event.dur, f"{place}.dur")
             try:

@@ -32,6 +32,7 @@ _HOW_TO_RECORD = (
     "To record a usable one, call torch.cuda.memory._record_memory_history(max_entries=1_000_000) "
     "before the first allocation, and _dump_snapshot(path) while it is still recording"
 )
+_SKIPPED = "as happens when skip_actions leaves entries out"
 
 
 class NoLifetimesError(InputError):
@@ -52,6 +53,9 @@ class _Device:
         self.earlier_blocks = int((start == 0).sum())
         self.earlier_bytes = int(size[: self.earlier_blocks].sum())
         self.has_activity = bool(((start > 0) | (end <= self.entries)).any())
+        self.allocates = bool((start > 0).any())
+        self.actions = Events(*self.rebuilt["events"]).action
+        self.grows = bool(np.isin(self.actions, (Action.segment_alloc, Action.segment_map)).any())
         self.partial = bool(self.earlier_blocks or len(self.rebuilt["initial_segments"][0]))
         change = np.zeros(self.entries + 2, np.int64)
         np.add.at(change, start, size)
@@ -66,6 +70,8 @@ class _Device:
             return "the snapshot's history holds only one event, as max_entries=1 leaves it"
         if not self.has_activity:
             return "the snapshot's history holds no allocation and no free"
+        if not self.allocates and (self.grows or self.rebuilt["other_contradictions"]):
+            return f"the snapshot's history holds frees but not their allocations, {_SKIPPED}"
         return None
 
     @property
@@ -77,7 +83,10 @@ class _Device:
             detail = f"they disagree about {others:,} of the blocks and segments"
         else:
             return None
-        return f"the history is inconsistent with the final state: {detail}"
+        return (
+            f"the history is inconsistent with the final state: {detail}, "
+            f"{_SKIPPED} or the recorder stops early"
+        )
 
     @property
     def fault(self) -> str | None:
@@ -85,8 +94,11 @@ class _Device:
         return self.missing_history or (self.contradiction if serious else None)
 
     def __str__(self) -> str:
-        failed = Action.oom in Events(*self.rebuilt["events"]).action
+        failed = Action.oom in self.actions
         return f"{self.name} ({format_bytes(self.peak)}{', ran out of memory' if failed else ''})"
+
+    def _starts_idle(self) -> bool:
+        return self.partial and not self.earlier_blocks
 
     def notes(self) -> Iterator[str]:
         if self.partial:
@@ -94,12 +106,19 @@ class _Device:
                 f"partial trace: the recording starts mid-run, with {self.earlier_blocks:,} "
                 f"blocks ({format_bytes(self.earlier_bytes)}) already alive, which were recovered"
             )
+        if not self.allocates:
+            yield "it holds no allocation; if skip_actions left them out, the peak is too high"
+        elif not self.grows and self._starts_idle():
+            yield (
+                "no segment is made in it, though it starts with no block in use; if skip_actions "
+                "left those entries out, the reserved bytes are too high"
+            )
         if self.contradiction:
             yield self.contradiction
 
 
 def _settings(stated: Mapping[str, str]) -> str:
-    """The last string that PyTorch was given, with any setting in force that it leaves out."""
+    """The last string that PyTorch was given, corrected by the values that it says are in force."""
     text = stated.get("PYTORCH_CUDA_ALLOC_CONF") or stated.get("PYTORCH_ALLOC_CONF", "")
     in_force = {}
     if (split := stated.get("max_split_size", "")).isdecimal() and len(split) < 19:
@@ -108,12 +127,15 @@ def _settings(stated: Mapping[str, str]) -> str:
         in_force["garbage_collection_threshold"] = threshold
     if stated.get("expandable_segments") == "1":
         in_force["expandable_segments"] = "True"
-    divisions = {1 << n: stated.get(f"roundup_power2_divisions.{1 << n}", "0") for n in range(16)}
-    if set(divisions.values()) != {"0"}:
-        ranges = ",".join(f"{mib}:{count}" for mib, count in divisions.items())
-        in_force["roundup_power2_divisions"] = f"[{ranges}]"
-    omitted = [f"{key}:{value}" for key, value in in_force.items() if key not in text]
-    return ",".join(filter(None, [text, *omitted]))
+    table = {1 << n: stated.get(f"roundup_power2_divisions.{1 << n}") for n in range(16)}
+    counts = set(table.values())
+    if counts - {None, "0"} or (None not in counts and "roundup_power2_divisions" in text):
+        ranges = ",".join(f"{mib}:{count or 0}" for mib, count in table.items())
+        uniform = len(counts) == 1 and counts != {"0"}
+        in_force["roundup_power2_divisions"] = str(table[1]) if uniform else f"[{ranges}]"
+    # Of two items with one key, the later counts.
+    items = (f"{key}:{value}" for key, value in in_force.items())
+    return ",".join(filter(None, [text, *(item for item in items if item not in text.split(","))]))
 
 
 def _trace(file: InputFile, snapshot: Snapshot, device: _Device, notes: Iterable[str]) -> Trace:

@@ -42,12 +42,15 @@ class Cell:
     style: Style = "plain"
 
 
+Row = Sequence[str | Cell]
+
+
 @dataclass(frozen=True)
 class Table:
     """`align` has a `<` for each column of words, which may wrap, and a `>` for each of figures."""
 
     align: str
-    rows: Sequence[Sequence[str | Cell]]
+    rows: Sequence[Row]
     headings: Sequence[str] = ()
 
     def cells(self) -> list[list[Cell]]:

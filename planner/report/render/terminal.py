@@ -14,17 +14,19 @@ from planner.report.render.document import Block, Code, Document, Gap, Heading, 
 
 _STYLES = {"plain": "", "strong": "bold", "faint": "dim", "good": "green", "bad": "red"}
 _INDENT = "  "
+_NARROWEST = 12  # for a column of words
 
 
 def print_document(document: Document, console: Console) -> None:
-    previous: Block = Gap()
+    started = gap_due = False
     for block in document:
-        if isinstance(block, Heading | Gap) and previous != Gap():
-            console.print()
+        gap_due |= isinstance(block, Heading | Gap)
         for line in _lines(block, console):
+            if started and gap_due:
+                console.print()
             line.rstrip()
             console.print(line, soft_wrap=True)
-        previous = block
+            started, gap_due = True, False
 
 
 def as_text(document: Document, width: int = 80) -> str:
@@ -49,7 +51,7 @@ def _lines(block: Block, console: Console) -> list[Text]:
         case Code(text):
             return [Text(_INDENT + printable(line)) for line in text.splitlines()]
         case Table():
-            table = Padding(_table(block), (0, 0, 0, len(_INDENT)), expand=False)
+            table = Padding(_table(block, console.width), (0, 0, 0, len(_INDENT)), expand=False)
             return [
                 Text.assemble(*((part.text, part.style or "") for part in line))
                 for line in console.render_lines(table, pad=False)
@@ -57,19 +59,29 @@ def _lines(block: Block, console: Console) -> list[Text]:
     return []
 
 
-def _table(table: Table) -> RichTable:
+def _table(table: Table, width: int) -> RichTable:
+    headings = table.headings or [""] * len(table.align)
+    texts = [headings, *([cell.text for cell in row] for row in table.cells())]
+    widths = [max(map(len, column)) for column in zip(*texts, strict=True)]
+    spare = width - len(_INDENT) - sum(widths)
+    gaps = len(widths) - 1
+    # Figures are never cut. Columns move closer if that is enough, and else the words wrap.
+    figures = sum(size + 2 for size, align in zip(widths, table.align, strict=True) if align == ">")
     drawn = RichTable(
         box=box.SIMPLE_HEAD,
         show_header=bool(table.headings),
         show_edge=False,
         pad_edge=False,
-        padding=(0, 0, 0, 1),
+        padding=(0, 0, 0, 0 if gaps <= spare < 2 * gaps else 1),
     )
-    for align, heading in zip(table.align, table.headings or [""] * len(table.align), strict=True):
-        if align == ">":
-            drawn.add_column(Text(printable(heading)), justify="right", no_wrap=True)
-        else:
-            drawn.add_column(Text(printable(heading)), overflow="fold")
+    has_room = figures + _NARROWEST * table.align.count("<") < width
+    for align, heading in zip(table.align, headings, strict=True):
+        drawn.add_column(
+            Text(printable(heading)),
+            justify="right" if align == ">" else "left",
+            no_wrap=align == ">" and has_room,
+            overflow="fold",
+        )
     for row in table.cells():
         drawn.add_row(*(Text(printable(cell.text), _STYLES[cell.style]) for cell in row))
     return drawn

@@ -7,7 +7,8 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import PercentFormatter
 
 from planner.core.units import format_bytes
-from planner.report.curves import Sweep
+from planner.report import series
+from planner.report.outcomes import Sweep
 from planner.report.render.figures.style import (
     BLUE,
     GREEN,
@@ -46,7 +47,7 @@ def plot_strategies(ax: Axes, report: TraceReport) -> None:
         ax.barh(row, min(peak, width), 0.7, color=colour, label=None if role in labelled else role)
         labelled.add(role)
         text = ("… " if peak > width else "") + format_bytes(peak)
-        text += f", +{result.recompute_overhead:.1%} compute" if result.recomputed_ops else ""
+        text += f", +{result.overhead:.1%} time" if result.overhead else ""
         ax.annotate(
             text,
             (min(peak, width), row),
@@ -69,22 +70,27 @@ def plot_strategies(ax: Axes, report: TraceReport) -> None:
 
 
 def plot_overhead(ax: Axes, sweep: Sweep) -> None:
-    """Recompute overhead at each budget that was met, with the bound if the sweep has it."""
-    points = sweep.points
+    """The overhead at each budget that was met, with the bound if the sweep has it."""
+    draw_overheads(ax, series.overheads(sweep.points), sweep.points[0])
+
+
+def draw_overheads(ax: Axes, overheads: series.Overheads, report: TraceReport) -> None:
     # Labels start with a space, because matplotlib hides one that starts with an underscore.
-    names = [result.strategy for result in points[0].results]
-    for name, colour, marker in zip(reversed(names), cycle(PALETTE), cycle("os^Dv")):
-        budgets, overheads = np.reshape(sweep.curve(name), (-1, 2)).T
-        ax.plot(budgets, overheads, marker=marker, ms=4, color=colour, label=f" {plain(name, 30)}")
-    if bounded := [point for point in points if point.bound_overhead is not None]:
-        budgets = [point.budget_bytes or 0 for point in bounded]
-        overheads = [point.bound_overhead or 0 for point in bounded]
-        ax.plot(budgets, overheads, "--", color="black", linewidth=1, label=" lower bound")
-    largest = max(point.budget_bytes or 1 for point in points)
+    curves = reversed(overheads.curves.items())
+    for (name, curve), colour, marker in zip(curves, cycle(PALETTE), cycle("os^Dv")):
+        points = np.reshape(curve, (-1, 2)).T
+        ax.plot(*points, marker=marker, ms=4, color=colour, label=f" {plain(name, 30)}")
+    if overheads.bound:
+        bound = np.transpose(overheads.bound)
+        ax.plot(*bound, "--", color="black", linewidth=1, label=" lower bound")
+    if overheads.checkpointing:
+        ax.plot(*overheads.checkpointing, "*", color="black", ms=10, label=" block checkpointing")
+    largest = max(ax.dataLim.x1, report.budget_bytes or 1)
     ax.set_xlim(0, largest * 1.03)
     ax.set_ylim(0, min(max(ax.get_ylim()[1], 0.01), _HIGHEST_OVERHEAD))
     ax.yaxis.set_major_formatter(PercentFormatter(1))
-    ax.set_ylabel("extra compute")
-    what = "budget" if points[0].budget_on == "arena" else "budget on live bytes"
-    label_bytes(ax.xaxis, what, largest)
-    finish(ax, f"{points[0].name}: the price of a budget")
+    ax.set_ylabel("overhead")
+    label_bytes(
+        ax.xaxis, "budget" if report.budget_on == "arena" else "budget on live bytes", largest
+    )
+    finish(ax, f"{report.name}: the price of a budget")

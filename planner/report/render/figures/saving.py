@@ -3,22 +3,28 @@
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from matplotlib import rc_context
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from planner.core import progress
+from planner.core.trace import Trace
+from planner.diagnosis.heap_state import Heap
 from planner.formats.outputs import writing_whole
 from planner.report.render.figures.arena import plot_arena
-from planner.report.render.figures.comparison import plot_overhead, plot_strategies
+from planner.report.render.figures.comparison import draw_overheads, plot_strategies
 from planner.report.render.figures.graph import MOST_OPS, plot_graph
+from planner.report.render.figures.heap import plot_heap
 from planner.report.render.figures.timeline import plot_memory, plot_reserved
 from planner.report.results import TraceReport
-from planner.report.sweeping import sweep
+from planner.report.series import Overheads
 
-_SWEEP_STEPS = 6
+Figures = dict[str, Callable[[Axes], None]]
+
 # Without dates or random ids, the same figure is the same file.
 _FIXED_IDS: Any = {"svg.hashsalt": "planner"}
 _METADATA = {".svg": {"Date": None}, ".pdf": {"CreationDate": None}}
@@ -34,34 +40,38 @@ def saved_figure(path: Path, size: tuple[float, float] = (8.5, 4.2)) -> Iterator
         figure.savefig(stream, format=path.suffix[1:], metadata=_METADATA.get(path.suffix))
 
 
-def save_figures(report: TraceReport, prefix: Path, extension: str, jobs: int | None) -> None:
-    """Every figure that applies to this trace, as PREFIX-NAME.EXTENSION."""
-    trace, smallest = report.trace, report.smallest
-    plan = report.plan or (smallest.plan if smallest else None)
-    figures: dict[str, tuple[Callable[..., None], tuple[object, ...]]] = {
-        "strategies": (plot_strategies, (report,)),
-        "memory": (plot_memory, (trace, plan, report.budget_bytes)),
+def comparison_figures(report: TraceReport, overheads: Overheads | None) -> Figures:
+    trace, plan = report.trace, report.shown_plan
+    figures: Figures = {
+        "strategies": partial(plot_strategies, report=report),
+        "memory": partial(plot_memory, trace=trace, plan=plan, budget=report.budget_bytes),
     }
     if plan:
-        figures["arena"] = plot_arena, (trace, plan)
+        figures["arena"] = partial(plot_arena, trace=trace, plan=plan)
     if plan and 0 < len(trace.ops) <= MOST_OPS:
-        figures["graph"] = plot_graph, (trace, plan)
-    if trace.history:
-        figures["reserved"] = plot_reserved, (trace,)
-    if trace.ops and (recomputing := [r.strategy for r in report.results if r.role == "recompute"]):
-        curves = sweep(
-            trace,
-            recomputing,
-            steps=_SWEEP_STEPS,
-            budget_on=report.budget_on,
-            alignment=report.alignment,
-            bound=True,
-            jobs=jobs,
-        )
-        figures["overhead"] = plot_overhead, (curves,)
+        figures["graph"] = partial(plot_graph, trace=trace, plan=plan)
+    if overheads:
+        figures["overhead"] = partial(draw_overheads, overheads=overheads, report=report)
+    return figures | _of_history(trace)
 
-    with progress.task(f"Drawing {report.name}", len(figures)) as advance:
-        for name, (plot, arguments) in figures.items():
+
+def explanation_figures(trace: Trace, heap: Heap, when: str) -> Figures:
+    return {
+        "memory": partial(plot_memory, trace=trace),
+        "heap": partial(plot_heap, heap=heap, title=f"{trace.name}: the heap {when}"),
+        **_of_history(trace),
+    }
+
+
+def _of_history(trace: Trace) -> Figures:
+    has_history = trace.history and not trace.ops
+    return {"reserved": partial(plot_reserved, trace=trace)} if has_history else {}
+
+
+def save_figures(figures: Figures, prefix: Path, extension: str) -> None:
+    """Each as PREFIX-NAME.EXTENSION."""
+    with progress.task(f"Drawing {prefix.name}", len(figures)) as advance:
+        for name, plot in figures.items():
             with saved_figure(prefix.with_name(f"{prefix.name}-{name}.{extension}")) as figure:
-                plot(figure.add_subplot(), *arguments)
+                plot(figure.add_subplot())
             advance(1)

@@ -1,7 +1,11 @@
 """What the figures have in common."""
 
+from typing import Any
+
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
+from matplotlib.collections import PolyCollection
 from matplotlib.ticker import FuncFormatter, MaxNLocator, MultipleLocator
 
 from planner.core.tables import KINDS
@@ -42,6 +46,13 @@ def label_bytes(axis: Axis, what: str, largest: float) -> None:
     axis.set_major_locator(MultipleLocator((ticks[1] - ticks[0]) * unit))
     axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value / unit:g}"))
     axis.set_label_text(f"{what} ({_UNITS[power]})")
+
+
+def rectangles(ax: Axes, left: Any, right: Any, bottom: Any, top: Any, **look: Any) -> None:
+    across = np.stack([left, right, right, left], axis=1)
+    up = np.stack([bottom, bottom, top, top], axis=1)
+    corners: Any = np.stack([across, up], axis=2).astype(float)
+    ax.add_collection(PolyCollection(corners, **look), autolim=False)
 
 
 def finish(ax: Axes, title: str) -> None:
