@@ -60,6 +60,22 @@ cdef extern from "recompute/remat.hpp" namespace "planner" nogil:
     i64 least_reached(const StorageGraph&) except +raise_in_python
     vector[i64] adjust(const StorageGraph&, const RematGoal&, Column) except +raise_in_python
 
+cdef extern from "joint/joint.hpp" namespace "planner" nogil:
+    cdef cppclass Techniques:
+        bint reorder, recompute
+        i64 link_bytes_per_second, host_budget
+
+    cdef cppclass Timetable:
+        vector[i64] schedule, transfers
+
+    cdef cppclass JointSearch:
+        JointSearch(const Graph&, i64 unit, const Techniques&) except +raise_in_python
+        Timetable search(const RematGoal&, Column start) except +raise_in_python
+        Timetable adjust(const RematGoal&) except +raise_in_python
+        i64 work()
+
+    Floor operand_floor(const Graph&, const StorageGraph&) except +raise_in_python
+
 
 cdef RematGoal goal_of(i64 budget, double effort, double time_limit, u64 seed):
     cdef RematGoal goal
@@ -84,6 +100,10 @@ cdef class Scheduler:
         cdef Floor floor
         with nogil:
             floor = memory_floor(self.model.get()[0])
+        return floor.bytes, floor.op
+
+    def operand_floor(self):
+        cdef Floor floor = operand_floor(self.graph, self.model.get()[0])
         return floor.bytes, floor.op
 
     def least_reached(self):
@@ -133,3 +153,37 @@ cdef class Scheduler:
         with nogil:
             schedule = adjust(self.model.get()[0], goal, steps)
         return take_array(schedule)
+
+
+cdef class JointScheduler:
+    """Like Scheduler, but each answer is a schedule in any order, and a table of transfers."""
+
+    cdef object trace  # keeps alive what the search borrows
+    cdef unique_ptr[JointSearch] native
+
+    def __cinit__(self, trace, i64 unit, bint reorder, bint recompute, i64 link, i64 host_budget):
+        cdef Graph graph = as_graph(trace)
+        cdef Techniques techniques
+        techniques.reorder, techniques.recompute = reorder, recompute
+        techniques.link_bytes_per_second, techniques.host_budget = link, host_budget
+        self.trace = trace
+        with nogil:
+            self.native.reset(new JointSearch(graph, unit, techniques))
+
+    def search(self, i64 budget, start, double effort, double time_limit, u64 seed):
+        cdef RematGoal goal = goal_of(budget, effort, time_limit, seed)
+        cdef Column steps = as_column(start)
+        cdef Timetable found
+        with nogil:
+            found = self.native.get().search(goal, steps)
+        return take_array(found.schedule), take_array(found.transfers)
+
+    def adjust(self, i64 budget, double effort, double time_limit, u64 seed):
+        cdef RematGoal goal = goal_of(budget, effort, time_limit, seed)
+        cdef Timetable found
+        with nogil:
+            found = self.native.get().adjust(goal)
+        return take_array(found.schedule), take_array(found.transfers)
+
+    def work(self):
+        return self.native.get().work()

@@ -20,7 +20,7 @@ struct Move {
 // result on every machine.
 class Chooser {
  public:
-  Chooser(const Puzzle& puzzle, const Outline& outline, Meter& meter, u64 seed);
+  Chooser(const Instance& instance, const Outline& outline, Meter& meter, u64 seed);
 
   void restart();
   void blame(i32 column) { blame_[column] += 1; }
@@ -31,14 +31,14 @@ class Chooser {
  private:
   i32 choose_box(const Stretch& valley, i32 column);
 
-  const Puzzle& puzzle_;
+  const Instance& instance_;
   const Outline& outline_;
   Meter& meter_;
   std::mt19937_64 random_;
   Tiling tiling_;
   std::vector<double> blame_;  // for each column, its recent conflicts
 
-  // No one taste suits every puzzle, so each run draws its own.
+  // No one taste suits every instance, so each run draws its own.
   std::vector<double> preference_;  // for each box
   double slack_weight_ = 0, wall_bonus_ = 0;
 

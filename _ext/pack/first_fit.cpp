@@ -4,23 +4,23 @@
 
 namespace planner::packing {
 
-Offsets only_fixed(const Puzzle& puzzle) {
-  Offsets offsets(puzzle.count());
-  for (i32 box = 0; box < puzzle.count(); ++box) offsets[box] = puzzle.rule(box).fixed;
+Offsets only_fixed(const Instance& instance) {
+  Offsets offsets(instance.count());
+  for (i32 box = 0; box < instance.count(); ++box) offsets[box] = instance.rule(box).fixed;
   return offsets;
 }
 
-bool fit_in_order(const Puzzle& puzzle, const Order& order, Offsets& offsets, Meter& meter,
+bool fit_in_order(const Instance& instance, const Order& order, Offsets& offsets, Meter& meter,
                   i64 limit) {
-  Occupancy occupancy(puzzle, meter);
-  for (i32 box = 0; box < puzzle.count(); ++box) {
-    if (offsets[box] != kNone) occupancy.take(puzzle.boxes[box], offsets[box]);
+  Occupancy occupancy(instance, meter);
+  for (i32 box = 0; box < instance.count(); ++box) {
+    if (offsets[box] != kNone) occupancy.take(instance.boxes[box], offsets[box]);
   }
   for (i32 box : order) {
     if (offsets[box] != kNone) continue;
     if (meter.past(limit)) return false;
-    offsets[box] = occupancy.lowest_gap(puzzle.boxes[box], puzzle.rule(box).alignment, 0);
-    occupancy.take(puzzle.boxes[box], offsets[box]);
+    offsets[box] = occupancy.lowest_gap(instance.boxes[box], instance.rule(box).alignment, 0);
+    occupancy.take(instance.boxes[box], offsets[box]);
   }
   return true;
 }

@@ -7,11 +7,11 @@
 namespace planner::packing {
 
 // Every fixed box at its offset, and kNone for the others.
-Offsets only_fixed(const Puzzle& puzzle);
+Offsets only_fixed(const Instance& instance);
 
 // Places the boxes whose offset is kNone around those that have one.
 // Returns false if it gave up because the meter passed `limit`.
-bool fit_in_order(const Puzzle& puzzle, const Order& order, Offsets& offsets, Meter& meter,
+bool fit_in_order(const Instance& instance, const Order& order, Offsets& offsets, Meter& meter,
                   i64 limit);
 
 }  // namespace planner::packing

@@ -1,9 +1,9 @@
-// The best that is known about a puzzle, which each stage of the packer tries to improve.
+// The best that is known about an instance, which each stage of the packer tries to improve.
 #pragma once
 
 #include <utility>
 
-#include "pack/puzzle.hpp"
+#include "pack/instance.hpp"
 
 namespace planner::packing {
 
@@ -12,8 +12,8 @@ struct Layout {
   i64 arena = kForever;
   i64 lower_bound = 0;
 
-  void keep_if_smaller(const Puzzle& puzzle, Offsets other) {
-    const i64 top = puzzle.top(other);
+  void keep_if_smaller(const Instance& instance, Offsets other) {
+    const i64 top = instance.top(other);
     if (top >= arena) return;
     arena = top;
     offsets = std::move(other);

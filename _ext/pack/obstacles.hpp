@@ -9,26 +9,26 @@ namespace planner::packing {
 
 class Obstacles {
  public:
-  Obstacles(const Puzzle& puzzle, Meter& meter) : puzzle_(puzzle) {
-    for (i32 box = 0; box < std::ssize(puzzle.rules); ++box) {
-      if (puzzle.rules[box].fixed == kNone) continue;
-      if (!fixed_) fixed_.emplace(puzzle, meter);
-      fixed_->take(puzzle.boxes[box], puzzle.rules[box].fixed);
+  Obstacles(const Instance& instance, Meter& meter) : instance_(instance) {
+    for (i32 box = 0; box < std::ssize(instance.rules); ++box) {
+      if (instance.rules[box].fixed == kNone) continue;
+      if (!fixed_) fixed_.emplace(instance, meter);
+      fixed_->take(instance.boxes[box], instance.rules[box].fixed);
     }
   }
 
   // The lowest offset, `from` or above, that is aligned and clear of the fixed boxes.
   // A fixed box has only its own.
   i64 lowest_allowed(i32 box, i64 from) {
-    if (!puzzle_.constrained()) return from;
-    const auto [fixed, alignment] = puzzle_.rules[box];
+    if (!instance_.constrained()) return from;
+    const auto [fixed, alignment] = instance_.rules[box];
     if (fixed != kNone) return fixed;
-    return fixed_ ? fixed_->lowest_gap(puzzle_.boxes[box], alignment, from)
+    return fixed_ ? fixed_->lowest_gap(instance_.boxes[box], alignment, from)
                   : round_up(from, alignment);
   }
 
  private:
-  const Puzzle& puzzle_;
+  const Instance& instance_;
   std::optional<Occupancy> fixed_;
 };
 

@@ -16,9 +16,9 @@ Iterator first_ending_above(Iterator first, Iterator stop, i64 address) {
 
 }  // namespace
 
-Occupancy::Occupancy(const Puzzle& puzzle, Meter& meter)
-    : meter_(meter), leaves_(puzzle.columns), nodes_(2 * leaves_) {
-  const std::vector<i64> loads = puzzle.loads();
+Occupancy::Occupancy(const Instance& instance, Meter& meter)
+    : meter_(meter), leaves_(instance.columns), nodes_(2 * leaves_) {
+  const std::vector<i64> loads = instance.loads();
   peak_column_ = static_cast<i32>(std::ranges::max_element(loads) - loads.begin());
 }
 

@@ -3,15 +3,15 @@
 
 #include <vector>
 
+#include "pack/instance.hpp"
 #include "pack/meter.hpp"
-#include "pack/puzzle.hpp"
 
 namespace planner::packing {
 
 // A segment tree over columns whose nodes hold merged ranges of addresses.
 class Occupancy {
  public:
-  Occupancy(const Puzzle& puzzle, Meter& meter);
+  Occupancy(const Instance& instance, Meter& meter);
 
   // The lowest aligned offset, `from` or above, that is free for all of the box's life.
   i64 lowest_gap(const Box& box, i64 alignment, i64 from);

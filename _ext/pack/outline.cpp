@@ -4,17 +4,17 @@
 
 namespace planner::packing {
 
-Outline::Outline(const Puzzle& puzzle, Meter& meter)
-    : puzzle_(puzzle),
-      boxes_(puzzle.boxes),
+Outline::Outline(const Instance& instance, Meter& meter)
+    : instance_(instance),
+      boxes_(instance.boxes),
       meter_(meter),
-      obstacles_(puzzle, meter),
-      unplaced_(puzzle, meter),
-      height_(puzzle.columns),
-      waiting_(puzzle.columns),
-      crossing_(puzzle.columns + 1),
-      bytes_(puzzle.columns + 1) {
-  for (i32 box = 0; box < puzzle.count(); ++box) {
+      obstacles_(instance, meter),
+      unplaced_(instance, meter),
+      height_(instance.columns),
+      waiting_(instance.columns),
+      crossing_(instance.columns + 1),
+      bytes_(instance.columns + 1) {
+  for (i32 box = 0; box < instance.count(); ++box) {
     floors_.push_back({obstacles_.lowest_allowed(box, 0), false});
     count_in(box, +1);
   }
@@ -23,7 +23,7 @@ Outline::Outline(const Puzzle& puzzle, Meter& meter)
 bool Outline::restart(i64 capacity) {
   undo({0, 0});
   capacity_ = capacity;
-  return has_room({0, puzzle_.columns}, kNone,
+  return has_room({0, instance_.columns}, kNone,
                   std::ranges::max(floors_, {}, &Floor::offset).offset);
 }
 
@@ -40,8 +40,8 @@ bool Outline::place(const Stretch& valley, i32 box) {
     if (floors_[other].offset > offset) return;
     // Two boxes with one lifetime can change places, so one that cannot lie here cannot lie on
     // this one either.
-    if (floors_[other].floating && !puzzle_.constrained() && boxes_[other].start == placed.start &&
-        boxes_[other].end == placed.end) {
+    if (floors_[other].floating && !instance_.constrained() &&
+        boxes_[other].start == placed.start && boxes_[other].end == placed.end) {
       chosen_.push_back(other);
     }
     set_floor(other, {offset, false});
@@ -55,7 +55,7 @@ bool Outline::refuse(const Stretch& valley, i32 box) {
   const Span span = span_of(boxes_[box]);
   chosen_.clear();
   unplaced_.each_inside(span, [&](i32 other) {
-    if (boxes_[other] == boxes_[box] && puzzle_.rule(other) == puzzle_.rule(box)) {
+    if (boxes_[other] == boxes_[box] && instance_.rule(other) == instance_.rule(box)) {
       chosen_.push_back(other);
     }
   });
@@ -74,7 +74,7 @@ bool Outline::raise(const Stretch& valley) {
     }
   });
   // A hole that a box fits in is never needed: that box could be moved down into it.
-  if (level == kForever || (!puzzle_.constrained() && smallest <= level - valley.height)) {
+  if (level == kForever || (!instance_.constrained() && smallest <= level - valley.height)) {
     conflict_ = {valley.span.start, valley.span};
     return false;
   }
@@ -195,12 +195,12 @@ bool Outline::has_room(Span span, i64 above, i64 up_to) {
 bool Outline::overflow(i32 column, i64 level) {
   i32 left = column, right = column;
   while (left >= 0 && height_[left] < level) --left;
-  while (right < puzzle_.columns && height_[right] < level) ++right;
+  while (right < instance_.columns && height_[right] < level) ++right;
   conflict_ = {column, {column, column + 1}};
   unplaced_.each_meeting(conflict_.cause, [&](i32 box) {
     if (floors_[box].offset < level) return;
     const bool held_left = boxes_[box].start <= left, held_right = boxes_[box].end > right;
-    if (puzzle_.constrained()) {
+    if (instance_.constrained()) {
       conflict_.cause.include(span_of(boxes_[box]));
     } else if (!floors_[box].floating) {
       const i32 wall = held_left && (!held_right || column - left < right - column) ? left : right;

@@ -35,7 +35,7 @@ class Outline {
     std::size_t changes, layers;
   };
 
-  Outline(const Puzzle& puzzle, Meter& meter);
+  Outline(const Instance& instance, Meter& meter);
 
   // Each of these four returns false at a conflict.
   bool restart(i64 capacity);
@@ -90,7 +90,7 @@ class Outline {
   bool has_room(Span span, i64 above, i64 up_to);
   bool overflow(i32 column, i64 level);
 
-  const Puzzle& puzzle_;
+  const Instance& instance_;
   const std::vector<Box>& boxes_;
   Meter& meter_;
   Obstacles obstacles_;

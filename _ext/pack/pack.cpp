@@ -24,7 +24,7 @@ Offsets offsets_of_empty_blocks(const Problem& problem) {
   return offsets;
 }
 
-// Ties go by the problem's own time, which is finer than the puzzle's columns.
+// Ties go by the problem's own time, which is finer than the instance's columns.
 Order largest_then_earliest(const Problem& problem, const std::vector<i32>& rows) {
   std::vector<i64> minus_size(problem.blocks()), box_of_row(problem.blocks(), kNone);
   for (i64 box = 0; i32 row : rows) {
@@ -51,7 +51,7 @@ Packing pack(const Problem& problem, const PackGoal& goal) {
   const i64 unit = compressed.unit;
   const Task task{std::max(goal.target, least) / unit,
                   static_cast<i64>(goal.effort * kWorkPerEffort)};
-  const Layout layout = solve(std::move(compressed.puzzle), task, meter);
+  const Layout layout = solve(std::move(compressed.instance), task, meter);
   Packing packing{offsets_of_empty_blocks(problem)};
   compressed.copy_back(layout.offsets, packing.offsets);
   packing.arena = std::max(least, layout.arena * unit);
@@ -62,11 +62,11 @@ Packing pack(const Problem& problem, const PackGoal& goal) {
 std::vector<i64> place_greedy_by_size(const Problem& problem, double effort) {
   Meter meter;
   const Compressed compressed = compress(problem);
-  const Puzzle& puzzle = compressed.puzzle;
-  Offsets offsets = only_fixed(puzzle), by_block = offsets_of_empty_blocks(problem);
+  const Instance& instance = compressed.instance;
+  Offsets offsets = only_fixed(instance), by_block = offsets_of_empty_blocks(problem);
   const Order order = largest_then_earliest(problem, compressed.rows);
-  const double work = effort * (kGreedyWork + kGreedyWorkPerBox * puzzle.count());
-  if (!fit_in_order(puzzle, order, offsets, meter, static_cast<i64>(work))) return {};
+  const double work = effort * (kGreedyWork + kGreedyWorkPerBox * instance.count());
+  if (!fit_in_order(instance, order, offsets, meter, static_cast<i64>(work))) return {};
   compressed.copy_back(offsets, by_block);
   return by_block;
 }

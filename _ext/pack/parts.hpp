@@ -1,9 +1,9 @@
-// Takes a puzzle apart at no loss.
+// Takes an instance apart at no loss.
 #pragma once
 
 #include <vector>
 
-#include "pack/puzzle.hpp"
+#include "pack/instance.hpp"
 
 namespace planner::packing {
 
@@ -16,8 +16,8 @@ struct Part {
 // Splits wherever no box crosses from one column to the next. A box that spans all of its piece
 // goes to the bottom of it, which may split the piece again. Sets the offsets of those boxes, and
 // returns what is left. O(n).
-std::vector<Part> peel_and_split(const Puzzle& puzzle, Offsets& offsets);
+std::vector<Part> peel_and_split(const Instance& instance, Offsets& offsets);
 
-Puzzle extract(const Puzzle& puzzle, const Part& part);
+Instance extract(const Instance& instance, const Part& part);
 
 }  // namespace planner::packing

@@ -10,8 +10,8 @@ namespace planner::packing {
 
 class Passes {
  public:
-  Passes(const Puzzle& puzzle, Meter& meter)
-      : puzzle_(puzzle), meter_(meter), skyline_(puzzle, meter) {}
+  Passes(const Instance& instance, Meter& meter)
+      : instance_(instance), meter_(meter), skyline_(instance, meter) {}
 
   bool has_quick_pass() const;
   bool has_pass() const;
@@ -22,7 +22,7 @@ class Passes {
   Offsets reweighted_pass(const Layout& best, i64 goal);
   void blame_overflow(const Offsets& offsets, i64 goal);
 
-  const Puzzle& puzzle_;
+  const Instance& instance_;
   Meter& meter_;
   Skyline skyline_;
   std::vector<i64> weights_;  // for each column

@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "pack/puzzle.hpp"
+#include "pack/instance.hpp"
 
 namespace planner::packing {
 
@@ -11,9 +11,9 @@ using Order = std::vector<i32>;  // every box, best first
 
 enum class Ranking { kArea, kEarliest, kLongest, kLargest };
 
-Order rank(const Puzzle& puzzle, Ranking ranking);
+Order rank(const Instance& instance, Ranking ranking);
 
 // Longest first, where a column counts for as much as its weight.
-Order rank_by_weighted_length(const Puzzle& puzzle, const std::vector<i64>& weights);
+Order rank_by_weighted_length(const Instance& instance, const std::vector<i64>& weights);
 
 }  // namespace planner::packing

@@ -1,4 +1,4 @@
-// Repair around the peak, for puzzles that are too large to search whole.
+// Repair around the peak, for instances that are too large to search whole.
 #pragma once
 
 #include <vector>
@@ -9,14 +9,14 @@
 
 namespace planner::packing {
 
-// The core is the boxes that are live when memory is nearly full. It is packed as a puzzle of its
-// own, and the other boxes are fitted around it. Each that overflows joins the core, with all that
-// are live at its fullest moment. What the core cannot reach, the whole puzzle cannot.
+// The core is the boxes that are live when memory is nearly full. It is packed as an instance of
+// its own, and the other boxes are fitted around it. Each that overflows joins the core, with all
+// that are live at its fullest moment. What the core cannot reach, the whole instance cannot.
 class Repair {
  public:
-  Repair(const Puzzle& puzzle, Meter& meter, const Layout& best, i64 goal);
+  Repair(const Instance& instance, Meter& meter, const Layout& best, i64 goal);
 
-  // False once the core is most of the puzzle.
+  // False once the core is most of the instance.
   bool is_worthwhile() const;
   void improve(Layout& best, i64 goal, i64 limit);
 
@@ -24,7 +24,7 @@ class Repair {
   void grow_core(const Offsets& offsets, i64 line);
   void add_boxes_live_in(const std::vector<bool>& columns);
 
-  const Puzzle& puzzle_;
+  const Instance& instance_;
   Meter& meter_;
   std::vector<i64> loads_;
   Order largest_first_;

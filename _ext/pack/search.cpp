@@ -41,7 +41,8 @@ Search::Step* Search::jump_back() {
   for (; !path_.empty(); path_.pop_back()) {
     Step& step = path_.back();
     const i32 box = step.move.box;
-    if (!cause.meets(box == kNone ? step.move.valley.span : span_of(puzzle_.boxes[box]))) continue;
+    if (!cause.meets(box == kNone ? step.move.valley.span : span_of(instance_.boxes[box])))
+      continue;
     cause.include(step.cause);
     if (step.move.forced) continue;
     outline_.undo(step.before);

@@ -1,4 +1,4 @@
-// The exact search: whether a puzzle fits a given capacity.
+// The exact search: whether an instance fits a given capacity.
 #pragma once
 
 #include <optional>
@@ -21,15 +21,15 @@ class Search {
   };
 
   // Whether the search's memory, which grows with boxes times columns, would be modest.
-  static bool can_hold(const Puzzle& puzzle) {
-    return i64{puzzle.count()} * puzzle.columns < 1 << 28;
+  static bool can_hold(const Instance& instance) {
+    return i64{instance.count()} * instance.columns < 1 << 28;
   }
 
-  Search(const Puzzle& puzzle, Meter& meter, u64 seed)
-      : puzzle_(puzzle),
+  Search(const Instance& instance, Meter& meter, u64 seed)
+      : instance_(instance),
         meter_(meter),
-        outline_(puzzle, meter),
-        chooser_(puzzle, outline_, meter, seed) {}
+        outline_(instance, meter),
+        chooser_(instance, outline_, meter, seed) {}
 
   // Starts afresh with new preferences. kImpossible is a proof about `attempt.capacity`.
   Verdict run(const Attempt& attempt, i64 limit);
@@ -45,7 +45,7 @@ class Search {
 
   Step* jump_back();
 
-  const Puzzle& puzzle_;
+  const Instance& instance_;
   Meter& meter_;
   Outline outline_;
   Chooser chooser_;

@@ -12,7 +12,7 @@ Offsets Skyline::fill(const Order& order) {
   // Valleys do not affect one another, so the leftmost will do and no heap is needed. The outline
   // is two stacks that meet at the valley, and it only falls from left to right up to there.
   std::vector<Stretch> left{{0, 0, kForever}}, right{{0, 0, kForever}};
-  Stretch here{0, puzzle_.columns, 0};
+  Stretch here{0, instance_.columns, 0};
   const auto pop = [](std::vector<Stretch>& side) {
     const Stretch nearest = side.back();
     side.pop_back();
@@ -20,8 +20,8 @@ Offsets Skyline::fill(const Order& order) {
   };
 
   tree_.fill(order);
-  Offsets offsets(puzzle_.count());
-  for (i32 placed = 0; placed < puzzle_.count();) {
+  Offsets offsets(instance_.count());
+  for (i32 placed = 0; placed < instance_.count();) {
     if (left.back().height == here.height) {
       here.start = pop(left).start;
     } else if (left.back().height < here.height) {
@@ -37,9 +37,9 @@ Offsets Skyline::fill(const Order& order) {
     } else {
       meter_.spend(500);
       ++placed;
-      const Box& box = puzzle_.boxes[best];
+      const Box& box = instance_.boxes[best];
       offsets[best] = obstacles_.lowest_allowed(best, here.height);
-      if (puzzle_.rule(best).fixed != kNone) continue;  // the others step over it
+      if (instance_.rule(best).fixed != kNone) continue;  // the others step over it
       if (box.end < here.end) right.push_back({box.end, here.end, here.height});
       if (box.start > here.start) left.push_back({here.start, box.start, here.height});
       here = {box.start, box.end, offsets[best] + box.size};

@@ -10,13 +10,13 @@ namespace planner::packing {
 // best-ranked box that lies inside it. If none does, the stretch rises to its lower neighbour.
 class Skyline {
  public:
-  Skyline(const Puzzle& puzzle, Meter& meter)
-      : puzzle_(puzzle), meter_(meter), tree_(puzzle), obstacles_(puzzle, meter) {}
+  Skyline(const Instance& instance, Meter& meter)
+      : instance_(instance), meter_(meter), tree_(instance), obstacles_(instance, meter) {}
 
   Offsets fill(const Order& order);
 
  private:
-  const Puzzle& puzzle_;
+  const Instance& instance_;
   Meter& meter_;
   SpanTree tree_;
   Obstacles obstacles_;

@@ -6,8 +6,8 @@
 #include <optional>
 #include <unordered_map>
 
-#include "pack/footing.hpp"
-#include "pack/ladder.hpp"
+#include "pack/capacities.hpp"
+#include "pack/long_lived.hpp"
 #include "pack/parts.hpp"
 #include "pack/passes.hpp"
 #include "pack/repair.hpp"
@@ -15,8 +15,8 @@
 namespace planner::packing {
 namespace {
 
-constexpr i32 kLongPuzzle = 20'000;   // boxes
-constexpr i32 kHugePuzzle = 200'000;  // boxes
+constexpr i32 kLongInstance = 20'000;   // boxes
+constexpr i32 kHugeInstance = 200'000;  // boxes
 constexpr double kNegligibleGap = 0.0005;
 constexpr double kGapWorthFullEffort = 0.0025;
 constexpr double kLeastShareOfEffort = 0.2;
@@ -24,8 +24,8 @@ constexpr double kLeastShareOfEffort = 0.2;
 // One shape of part, with every place where it occurs: repeated steps are solved once.
 class Piece {
  public:
-  Piece(Puzzle shape, Meter& meter) : puzzle(std::move(shape)), meter_(meter) {
-    best.lower_bound = puzzle.lower_bound();
+  Piece(Instance shape, Meter& meter) : instance(std::move(shape)), meter_(meter) {
+    best.lower_bound = instance.lower_bound();
   }
 
   void add(const Part& part) {
@@ -35,16 +35,16 @@ class Piece {
   i64 top() const { return base_ + best.arena; }
   i64 lower_bound() const { return base_ + best.lower_bound; }
 
-  void try_footing(i64 goal, i64 work) {
-    if (auto offsets = pack_on_footing(puzzle, goal - base_, work, meter_)) {
-      best.keep_if_smaller(puzzle, std::move(*offsets));
+  void try_long_lived_first(i64 goal, i64 work) {
+    if (auto offsets = pack_above_long_lived(instance, goal - base_, work, meter_)) {
+      best.keep_if_smaller(instance, std::move(*offsets));
     }
   }
 
   // The first pass is made whatever the time, since there is no layout without it.
   void make_quick_passes(i64 goal) {
     if (best.arena <= goal - base_) return;
-    passes_ = std::make_unique<Passes>(puzzle, meter_);
+    passes_ = std::make_unique<Passes>(instance, meter_);
     do {
       passes_->improve(best, goal - base_, kForever);
     } while (top() > goal && passes_->has_quick_pass() && !meter_.past(kForever));
@@ -59,19 +59,20 @@ class Piece {
       return true;
     }
     passes_.reset();
-    if (may_repair && !repair_) repair_ = std::make_unique<Repair>(puzzle, meter_, best, goal);
+    if (may_repair && !repair_) repair_ = std::make_unique<Repair>(instance, meter_, best, goal);
     if (repair_ && repair_->is_worthwhile()) {
       repair_->improve(best, goal, limit);
       return true;
     }
-    if (!Search::can_hold(puzzle)) return false;
+    if (!Search::can_hold(instance)) return false;
     // A core may be solved again, and should then be searched differently.
-    if (!ladder_) ladder_ = std::make_unique<Ladder>(puzzle, meter_, meter_.spent());
-    ladder_->improve(best, goal, limit);
+    if (!capacities_)
+      capacities_ = std::make_unique<CapacitySearch>(instance, meter_, meter_.spent());
+    capacities_->improve(best, goal, limit);
     return true;
   }
 
-  const Puzzle puzzle;
+  const Instance instance;
   std::vector<Part> parts;
   Layout best;
 
@@ -80,14 +81,14 @@ class Piece {
   i64 base_ = 0;
   std::unique_ptr<Passes> passes_;
   std::unique_ptr<Repair> repair_;
-  std::unique_ptr<Ladder> ladder_;
+  std::unique_ptr<CapacitySearch> capacities_;
 };
 
 using Pieces = std::vector<std::unique_ptr<Piece>>;
 
-u64 fingerprint(const Puzzle& puzzle) {
+u64 fingerprint(const Instance& instance) {
   u64 hash = 0;
-  for (const Box& box : puzzle.boxes) {
+  for (const Box& box : instance.boxes) {
     for (u64 field : {i64{box.start}, i64{box.end}, box.size}) {
       hash = (hash ^ hash >> 29 ^ field) * 0x9E3779B97F4A7C15;
     }
@@ -95,13 +96,13 @@ u64 fingerprint(const Puzzle& puzzle) {
   return hash;
 }
 
-Pieces distinct_pieces(const Puzzle& puzzle, const std::vector<Part>& parts, Meter& meter) {
+Pieces distinct_pieces(const Instance& instance, const std::vector<Part>& parts, Meter& meter) {
   Pieces pieces;
   std::unordered_map<u64, Piece*> by_fingerprint;
   for (const Part& part : parts) {
-    Puzzle shape = extract(puzzle, part);
+    Instance shape = extract(instance, part);
     Piece*& piece = by_fingerprint[fingerprint(shape)];
-    if (!piece || piece->puzzle != shape) {
+    if (!piece || piece->instance != shape) {
       piece = pieces.emplace_back(std::make_unique<Piece>(std::move(shape), meter)).get();
     }
     piece->add(part);
@@ -136,22 +137,22 @@ void improve_highest(Pieces& pieces, const Task& task, i64& lower_bound, Meter& 
 
 }  // namespace
 
-Layout solve(Puzzle puzzle, const Task& task, Meter& meter) {
-  const i32 all_boxes = puzzle.count();
-  Layout layout{Offsets(all_boxes), kForever, puzzle.lower_bound()};
-  Pieces pieces = distinct_pieces(puzzle, peel_and_split(puzzle, layout.offsets), meter);
-  puzzle = {};
+Layout solve(Instance instance, const Task& task, Meter& meter) {
+  const i32 all_boxes = instance.count();
+  Layout layout{Offsets(all_boxes), kForever, instance.lower_bound()};
+  Pieces pieces = distinct_pieces(instance, peel_and_split(instance, layout.offsets), meter);
+  instance = {};
 
-  // On a huge puzzle, one more pass takes longer than the last sliver is worth.
+  // On a huge instance, one more pass takes longer than the last sliver is worth.
   i64 good_enough = layout.lower_bound;
-  if (all_boxes > kHugePuzzle && task.target < layout.lower_bound) {
+  if (all_boxes > kHugeInstance && task.target < layout.lower_bound) {
     good_enough += static_cast<i64>(kNegligibleGap * static_cast<double>(good_enough));
   }
   good_enough = std::max(good_enough, task.target);
   for (auto& piece : pieces) {
-    const i32 boxes = piece->puzzle.count();
-    if (task.scope == Scope::kWhole && boxes > kLongPuzzle) {
-      piece->try_footing(good_enough, task.work / all_boxes * boxes);
+    const i32 boxes = piece->instance.count();
+    if (task.scope == Scope::kWhole && boxes > kLongInstance) {
+      piece->try_long_lived_first(good_enough, task.work / all_boxes * boxes);
     }
     piece->make_quick_passes(good_enough);
   }

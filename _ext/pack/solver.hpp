@@ -1,4 +1,4 @@
-// Shares the packer's work among the parts of a puzzle and the methods that improve them.
+// Shares the packer's work among the parts of an instance and the methods that improve them.
 #pragma once
 
 #include "pack/layout.hpp"
@@ -6,8 +6,8 @@
 
 namespace planner::packing {
 
-// The packer calls itself on less than the whole puzzle. Each scope can only lead to a later one.
-enum class Scope { kWhole, kAboveFooting, kCore };
+// The packer calls itself on less than the whole instance. Each scope can only lead to a later one.
+enum class Scope { kWhole, kAboveLongLived, kCore };
 
 struct Task {
   i64 target;
@@ -15,7 +15,7 @@ struct Task {
   Scope scope = Scope::kWhole;
 };
 
-// Takes the puzzle in order to free it once it is in pieces.
-Layout solve(Puzzle puzzle, const Task& task, Meter& meter);
+// Takes the instance in order to free it once it is in pieces.
+Layout solve(Instance instance, const Task& task, Meter& meter);
 
 }  // namespace planner::packing

@@ -7,17 +7,17 @@
 
 namespace planner::packing {
 
-SpanTree::SpanTree(const Puzzle& puzzle)
-    : leaves_(std::bit_ceil(static_cast<unsigned>(puzzle.count() / kLeafSize + 1))),
+SpanTree::SpanTree(const Instance& instance)
+    : leaves_(std::bit_ceil(static_cast<unsigned>(instance.count() / kLeafSize + 1))),
       nodes_(2 * leaves_) {
-  points_.reserve(puzzle.count());
-  for (const Box& box : puzzle.boxes) {
+  points_.reserve(instance.count());
+  for (const Box& box : instance.boxes) {
     points_.push_back({box.start, box.end, kNoRank, static_cast<i32>(points_.size())});
   }
   for (i64 width = i64{leaves_} * kLeafSize; width > kLeafSize; width /= 2) {
     poll_interrupt();
-    for (i64 from = 0; from + width / 2 < puzzle.count(); from += width) {
-      const auto part = std::span(points_).subspan(from, std::min(width, puzzle.count() - from));
+    for (i64 from = 0; from + width / 2 < instance.count(); from += width) {
+      const auto part = std::span(points_).subspan(from, std::min(width, instance.count() - from));
       i32 earliest_start = kNoRank, latest_start = 0, earliest_end = kNoRank, latest_end = 0;
       for (const Point& point : part) {
         earliest_start = std::min(earliest_start, point.start);

@@ -13,7 +13,7 @@ class SpanTree {
  public:
   static constexpr i32 kNoRank = std::numeric_limits<i32>::max();
 
-  explicit SpanTree(const Puzzle& puzzle);
+  explicit SpanTree(const Instance& instance);
 
   // Puts every box back.
   void fill(const Order& order);

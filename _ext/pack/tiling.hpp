@@ -11,8 +11,8 @@ namespace planner::packing {
 // column costs more the less slack it has.
 class Tiling {
  public:
-  explicit Tiling(const Puzzle& puzzle)
-      : boxes_(puzzle.boxes), before_(puzzle.columns + 1), after_(puzzle.columns + 1) {}
+  explicit Tiling(const Instance& instance)
+      : boxes_(instance.boxes), before_(instance.columns + 1), after_(instance.columns + 1) {}
 
   // `candidates` are in order of start.
   void survey(const Outline& outline, Span valley, const std::vector<i32>& candidates);

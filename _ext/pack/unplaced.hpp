@@ -5,8 +5,8 @@
 #include <bit>
 #include <vector>
 
+#include "pack/instance.hpp"
 #include "pack/meter.hpp"
-#include "pack/puzzle.hpp"
 
 namespace planner::packing {
 
@@ -23,21 +23,21 @@ inline Span span_of(const Box& box) { return {box.start, box.end}; }
 // Takes one bit for each pair of a box and a column.
 class Unplaced {
  public:
-  Unplaced(const Puzzle& puzzle, Meter& meter)
+  Unplaced(const Instance& instance, Meter& meter)
       : meter_(meter),
-        words_(puzzle.count() / 64 + 1),
+        words_(instance.count() / 64 + 1),
         present_(words_),
-        outliving_(words_ * (puzzle.columns + 1)),
-        first_from_(puzzle.columns + 1, puzzle.count()) {
-    for (i32 box = puzzle.count() - 1; box >= 0; --box) {
+        outliving_(words_ * (instance.columns + 1)),
+        first_from_(instance.columns + 1, instance.count()) {
+    for (i32 box = instance.count() - 1; box >= 0; --box) {
       toggle(box);
-      outliving_[(puzzle.boxes[box].end - 1) * words_ + box / 64] |= u64{1} << box % 64;
-      first_from_[puzzle.boxes[box].start] = box;
+      outliving_[(instance.boxes[box].end - 1) * words_ + box / 64] |= u64{1} << box % 64;
+      first_from_[instance.boxes[box].start] = box;
     }
-    for (i32 column = puzzle.columns - 1; column >= 0; --column) {
+    for (i32 column = instance.columns - 1; column >= 0; --column) {
       first_from_[column] = std::min(first_from_[column], first_from_[column + 1]);
     }
-    for (i64 at = words_ * puzzle.columns - 1; at >= 0; --at) {
+    for (i64 at = words_ * instance.columns - 1; at >= 0; --at) {
       outliving_[at] |= outliving_[at + words_];
     }
     meter.spend(4 * std::ssize(outliving_));

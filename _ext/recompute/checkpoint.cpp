@@ -180,7 +180,7 @@ Candidate checkpoint(const StorageGraph& graph, i64 budget, i64 segment_bytes) {
     try_size(segment_bytes);
     return best;
   }
-  // The least memory needs about sqrt(n) segments, so the ladder ends a little past that.
+  // The least memory needs about sqrt(n) segments, so the sizes tried end a little past that.
   for (i64 parts = 2; parts * parts <= 16 * graph.finish(); parts += (parts + 3) / 4) {
     try_size((most_saved + parts - 1) / parts);
   }

@@ -16,10 +16,12 @@ constexpr int kMostPrices = 24;
 // needed after the operator `at`, and an operator is repeated after it.
 class Crossing {
  public:
-  Crossing(const StorageGraph& graph, int at)
+  // For a floor, every write that the rules allow in place is taken to be so.
+  Crossing(const StorageGraph& graph, int at, bool for_floor)
       : graph_(graph), at_(at), node_(graph.storages.size(), kNone), nodes_(2 + at) {
     std::vector<bool> operand(graph.storages.size());
-    for (const auto& read : graph.reads(at)) operand[read.storage] = !read.overwrites;
+    for (const auto& read : graph.reads(at))
+      operand[read.storage] = !(for_floor ? read.could_overwrite : read.overwrites);
     for (int s = 0; s < std::ssize(node_); ++s) {
       const auto& storage = graph.storages[s];
       if (storage.born > at) continue;
@@ -94,8 +96,8 @@ std::vector<i64> unavoidable_loads(const StorageGraph& graph) {
       if (std::exchange(previous, read.storage) == read.storage) continue;
       const auto& storage = graph.storages[read.storage];
       const bool pinned = pinned_from(storage) <= op;
-      if (!pinned && !read.overwrites) loads[op] += storage.size;
-      if (pinned && read.overwrites && storage.last_use == op) loads[op] -= storage.size;
+      if (!pinned && !read.could_overwrite) loads[op] += storage.size;
+      if (pinned && read.could_overwrite && storage.last_use == op) loads[op] -= storage.size;
     }
   }
   return loads;
@@ -163,7 +165,7 @@ Floor memory_floor(const StorageGraph& graph) {
   const int tightest = highest(unavoidable);
   Floor floor{unavoidable[tightest], tightest};
   for (int at : {tightest, highest(graph.loads(graph.recorded_steps()))}) {
-    const Crossing crossing(graph, at);
+    const Crossing crossing(graph, at, true);
     FlowNetwork network = crossing.network(
         [](const auto& storage) { return storage.size; },
         [&](int op) { return graph.ops[op].deadline > at ? 0 : FlowNetwork::kUnlimited; });
@@ -179,7 +181,7 @@ Floor memory_floor(const StorageGraph& graph) {
 CutSchedule cut_at_peak(const StorageGraph& graph, i64 budget, i64 work) {
   const std::vector<i64> loads = graph.loads(graph.recorded_steps());
   const int at = highest(loads);
-  const Crossing crossing(graph, at);
+  const Crossing crossing(graph, at, false);
   const std::vector<i64> costs = repeat_costs(graph, at);
   const double all_costs = std::accumulate(costs.begin(), costs.end(), 1.0 + at);
   double all_bytes = 1;

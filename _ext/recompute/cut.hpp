@@ -12,7 +12,7 @@ struct Floor {
   i64 op = 0;  // where that much is held; the operator count means at the finish
 };
 
-// No plan holds fewer bytes, however much it repeats.
+// No plan in the recorded order and without transfers holds fewer bytes, however much it repeats.
 Floor memory_floor(const StorageGraph& graph);
 
 struct CutSchedule {

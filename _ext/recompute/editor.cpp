@@ -7,13 +7,14 @@ namespace {
 
 constexpr i64 kVisitWork = 30;
 constexpr int kVisits = 40, kDeepVisits = 200;
+constexpr i64 kWideOperator = 1024;  // outputs; past this, looking at each is counted as work
 
 }  // namespace
 
 bool Editor::repeat(int op, int before, double limit, int replaces) {
   target_ = before;
-  visits_left_ = dice_.chance(0.1) ? kDeepVisits : kVisits;
-  const double noise = dice_.exponential();
+  visits_left_ = random_.chance(0.1) ? kDeepVisits : kVisits;
+  const double noise = random_.exponential();
   price_noise_ = 0.3 + 0.5 * noise * noise;
   const bool affordable = plan_inputs(op, limit) < limit;
   if (affordable) {
@@ -22,7 +23,7 @@ bool Editor::repeat(int op, int before, double limit, int replaces) {
     for (const Step& step : plan_) {
       if (step.replaces != kNone) erase(step.replaces);
     }
-    tidy(dice_.chance(0.6));
+    tidy(random_.chance(0.6));
   }
   abandon_plan_from(0);
   unread_.clear();
@@ -31,7 +32,7 @@ bool Editor::repeat(int op, int before, double limit, int replaces) {
 
 const std::vector<int>& Editor::remove(int run) {
   erase(run);
-  tidy(dice_.chance(0.8));
+  tidy(random_.chance(0.8));
   removed_reads_.swap(unread_);
   unread_.clear();
   return removed_reads_;
@@ -42,7 +43,7 @@ const std::vector<int>& Editor::remove(int run) {
 double Editor::plan_inputs(int op, double limit) {
   double cost = 0;
   const auto reads = graph_.reads(op);
-  const bool backwards = reads.size() > 1 && dice_.chance(0.5);
+  const bool backwards = reads.size() > 1 && random_.chance(0.5);
   for (std::size_t i = 0; i < reads.size() && cost < limit; ++i) {
     const auto& read = reads[backwards ? reads.size() - 1 - i : i];
     if (read.repeated) cost += plan_storage(read.storage, limit - cost);
@@ -61,13 +62,13 @@ double Editor::plan_storage(int storage, double limit) {
 
   const double bytes = graph_.storages[storage].size * price_noise_;
   const double holding = bytes * pressure_.strain(next[-1].run, target_);
-  if (op == kNone || visits_left_ <= 0 || !graph_.can_repeat(op, timeline_[target_].stage)) {
+  if (op == kNone || visits_left_ <= 0 || !timeline_.can_repeat(op, target_)) {
     return holding;
   }
   --visits_left_;
   Step step{op, kNone};
   double cost = graph_.ops[op].cost;
-  if (next != events.end()) {
+  if (next != events.end() && timeline_[next->run].op == op) {
     const double hoisting = bytes * pressure_.strain(target_, next->run);
     if (hoisting <= cost) cost = hoisting, step.replaces = next->run;
   }
@@ -125,17 +126,19 @@ int Editor::first_reader(int run) const {
 // Removes the repeats that nothing reads any more. With `postpone`, those that lost their first
 // reader move up to the next. Later operators go first, so that each repeat moves once.
 void Editor::tidy(bool postpone) {
-  while (!suspects_.empty()) {
+  for (int settled = kNone; !suspects_.empty();) {
     std::ranges::pop_heap(suspects_);
     const auto [op, run] = suspects_.back();
     suspects_.pop_back();
     timeline_.work += kVisitWork;
-    if (!timeline_[run].present) continue;
+    // An operator is suspected once for each of its outputs, but one look is enough.
+    if (!timeline_[run].present || std::exchange(settled, run) == run) continue;
+    timeline_.work += kVisitWork * std::max<i64>(std::ssize(graph_.writes(op)) - kWideOperator, 0);
     const int reader = first_reader(run);
     if (reader == kNone) {
       erase(run);
     } else if (postpone && timeline_[reader].stage > timeline_[run].stage &&
-               graph_.can_repeat(op, timeline_[reader].stage)) {
+               timeline_.can_repeat(op, reader)) {
       insert(op, reader);
       erase(run);
     }

@@ -3,8 +3,8 @@
 
 #include <vector>
 
-#include "recompute/dice.hpp"
 #include "recompute/pressure.hpp"
+#include "recompute/random.hpp"
 #include "recompute/timeline.hpp"
 
 namespace planner {
@@ -13,11 +13,11 @@ class Editor {
  public:
   static constexpr double kNoLimit = 1e300;
 
-  Editor(const StorageGraph& graph, Timeline& timeline, const Pressure& pressure, Dice& dice)
+  Editor(const StorageGraph& graph, Timeline& timeline, const Pressure& pressure, Random& random)
       : graph_(graph),
         timeline_(timeline),
         pressure_(pressure),
-        dice_(dice),
+        random_(random),
         planned_(graph.ops.size()) {}
 
   // Repeats an operator just before a run, perhaps in place of a later repeat. Returns false,
@@ -26,6 +26,8 @@ class Editor {
 
   // Removes a repeat. Returns the storages that it, and the repeats that went with it, read.
   const std::vector<int>& remove(int run);
+
+  int first_reader(int run) const;  // of what a run writes, or kNone
 
  private:
   struct Step {
@@ -40,13 +42,12 @@ class Editor {
   void insert(int op, int before);
   void erase(int run);
   void suspect_last_write(int storage, int before);
-  int first_reader(int run) const;
   void tidy(bool postpone);
 
   const StorageGraph& graph_;
   Timeline& timeline_;
   const Pressure& pressure_;
-  Dice& dice_;
+  Random& random_;
 
   std::vector<Step> plan_;  // repeats to put before `target_`, in order
   std::vector<char> planned_;

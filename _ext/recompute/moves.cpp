@@ -24,23 +24,30 @@ constexpr int kExchangeDraws = 20;
 
 }  // namespace
 
-Moves::Moves(const StorageGraph& graph, Timeline& timeline, const Pressure& pressure, Dice& dice)
-    : graph_(graph),
-      timeline_(timeline),
-      pressure_(pressure),
-      dice_(dice),
-      editor_(graph, timeline, pressure, dice) {
+std::vector<int> storages_by_size(const StorageGraph& graph, bool remakeable) {
+  std::vector<int> pool;
   double bytes = 0, count = 0;
   for (const auto& storage : graph.storages) {
-    if (storage.producer != kNone) bytes += storage.size, ++count;
+    if (storage.producer != kNone && !graph.is_send(storage.producer))
+      bytes += storage.size, ++count;
   }
   for (int s = 0; s < std::ssize(graph.storages); ++s) {
     const auto& storage = graph.storages[s];
     if (storage.producer == kNone || !storage.size) continue;
-    if (!graph.can_repeat(storage.producer, storage.producer + 1)) continue;
-    evictable_.insert(evictable_.end(), 1 + 5 * std::sqrt(storage.size * count / bytes), s);
+    if (remakeable && !graph.can_repeat(storage.producer, storage.producer + 1)) continue;
+    pool.insert(pool.end(), 1 + 5 * std::sqrt(storage.size * count / bytes), s);
   }
+  return pool;
 }
+
+Moves::Moves(const StorageGraph& graph, Timeline& timeline, const Pressure& pressure,
+             Random& random)
+    : graph_(graph),
+      timeline_(timeline),
+      pressure_(pressure),
+      random_(random),
+      editor_(graph, timeline, pressure, random),
+      evictable_(storages_by_size(graph, true)) {}
 
 void Moves::aim_at(int run) {
   aimed_.clear();
@@ -64,9 +71,10 @@ void Moves::aim_at(int run) {
 bool Moves::try_one() {
   timeline_.work += kDrawWork;
   const Mix& mix = aimed_.empty() ? kEvenMix : kAimedMix;
-  const double draw = dice_.uniform();
+  const double draw = random_.uniform();
   if (draw >= mix.hold + mix.hoist + mix.exchange || timeline_.repeats().empty()) return evict();
   const int run = pick_repeat();
+  if (graph_.is_send(timeline_[run].op)) return false;  // it goes with its last fetch
   if (draw < mix.hoist) return hoist(run);
   draw < mix.hoist + mix.hold ? hold(run) : exchange(run);
   return true;
@@ -74,32 +82,32 @@ bool Moves::try_one() {
 
 // When aimed: one that writes or reads a storage held there, or a near ancestor of it.
 int Moves::pick_repeat() {
-  if (!aimed_.empty() && dice_.chance(kAimedRepeats)) {
+  if (!aimed_.empty() && random_.chance(kAimedRepeats)) {
     int storage = pick(aimed_);
-    for (int hops = dice_.below(3); hops--;) {
+    for (int hops = random_.below(3); hops--;) {
       const auto reads = graph_.reads(graph_.storages[storage].producer);
       if (reads.empty()) break;
-      const int input = reads[dice_.below(reads.size())].storage;
+      const int input = reads[random_.below(reads.size())].storage;
       if (graph_.storages[input].producer != kNone) storage = input;
     }
     const auto& events = timeline_.events(storage);
-    const int run = events[dice_.below(events.size())].run;
+    const int run = events[random_.below(events.size())].run;
     if (timeline_.is_repeat(run)) return run;
   }
   return pick(timeline_.repeats());
 }
 
 int Moves::a_little_before(int run) {
-  for (int steps = 1 + 2 * dice_.exponential(); steps--;) run = timeline_.predecessor(run);
+  for (int steps = 1 + 2 * random_.exponential(); steps--;) run = timeline_.predecessor(run);
   return run;
 }
 
 bool Moves::evict() {
   if (evictable_.empty()) return false;
-  const bool aimed = !aimed_.empty() && dice_.chance(kAimedEvictions);
+  const bool aimed = !aimed_.empty() && random_.chance(kAimedEvictions);
   const int storage = pick(aimed ? aimed_ : evictable_);
-  const int event = dice_.below(timeline_.events(storage).size() - 1);
-  return evict_after(storage, event, aimed && dice_.chance(kBoldWhenAimed));
+  const int event = random_.below(timeline_.events(storage).size() - 1);
+  return evict_after(storage, event, aimed && random_.chance(kBoldWhenAimed));
 }
 
 bool Moves::evict_after(int storage, int event, bool regardless) {
@@ -107,15 +115,16 @@ bool Moves::evict_after(int storage, int event, bool regardless) {
   if (event < 0 || event + 1 >= std::ssize(events) || events[event + 1].writes()) return false;
   const int op = graph_.storages[storage].producer, after = events[event].run;
   int target = events[event + 1].run;
-  if (timeline_[target].stage > graph_.ops[op].last_stage) target = graph_.ops[op].last_stage;
-  if (dice_.chance(0.07)) target = a_little_before(target);
+  if (timeline_.precedes(graph_.ops[op].last_stage, target)) target = graph_.ops[op].last_stage;
+  if (random_.chance(0.07)) target = a_little_before(target);
   if (!timeline_.precedes(after, target)) return false;
 
-  // Where nothing has read the copy yet, the repeat that made it is only postponed.
-  const bool postpones = events[event].writes() && timeline_.is_repeat(after);
+  // Where nothing has read the copy yet, the run that made it is only postponed.
+  const bool postpones = events[event].writes() && timeline_[after].op == op &&
+                         (timeline_.is_repeat(after) || graph_.may_reorder);
   const double relief = graph_.storages[storage].size * pressure_.relief(after, target);
   const double worth = kOptimism * relief - (postpones ? 0 : graph_.ops[op].cost);
-  if (regardless || dice_.chance(postpones ? kBoldPostponement : kBoldEviction)) {
+  if (regardless || random_.chance(postpones ? kBoldPostponement : kBoldEviction)) {
     return editor_.repeat(op, target, Editor::kNoLimit);
   }
   return worth > 0 && editor_.repeat(op, target, worth);
@@ -126,17 +135,19 @@ void Moves::hold(int run) { editor_.remove(run); }
 // Under a tight budget neither half of this would be accepted alone.
 void Moves::exchange(int run) {
   const auto made = graph_.writes(timeline_[run].op);
-  const int held = made[dice_.below(made.size())];
+  const int held = made[random_.below(made.size())];
   const int first =
       timeline_[timeline_.events(held)[timeline_.events_before(held, run) - 1].run].stage;
   const std::vector<int>& unread = editor_.remove(run);
 
   // The others are among what the removed repeats read, or anything held at the same time.
-  const auto& pool = !unread.empty() && dice_.chance(0.5) ? unread
-                     : aimed_.empty()                     ? evictable_
-                                                          : aimed_;
+  const auto& pool = !unread.empty() && random_.chance(0.5) ? unread
+                     : aimed_.empty()                       ? evictable_
+                                                            : aimed_;
   const int during =
-      dice_.chance(0.5) ? run : first + dice_.below(timeline_[run].stage - first + 1);
+      random_.chance(0.5)
+          ? run
+          : timeline_.first_run_of_stage(first + random_.below(timeline_[run].stage - first + 1));
   const double size = graph_.storages[held].size;
   double owed = size;
   for (int draws = kExchangeDraws; draws-- && owed > 0 && !pool.empty();) {
@@ -154,17 +165,18 @@ bool Moves::hoist(int run) {
   const int op = timeline_[run].op;
   const auto reads = graph_.reads(op);
   int target = run;
-  if (!reads.empty() && dice_.chance(0.5)) {
+  if (!reads.empty() && random_.chance(0.5)) {
     // To just after the previous use of an input, which may then be freed there.
-    const int storage = reads[dice_.below(reads.size())].storage;
+    const int storage = reads[random_.below(reads.size())].storage;
     const int before = timeline_.events_before(storage, run);
     if (before) target = timeline_.successor(timeline_.events(storage)[before - 1].run);
-  } else if (dice_.chance(0.5)) {
-    target = std::max(0, timeline_[run].stage - 1 - static_cast<int>(2 * dice_.exponential()));
+  } else if (random_.chance(0.5)) {
+    const int back = 1 + static_cast<int>(2 * random_.exponential());
+    target = timeline_.first_run_of_stage(std::max(0, timeline_[run].stage - back));
   } else {
     target = a_little_before(run);
   }
-  return target != run && graph_.can_repeat(op, timeline_[target].stage) &&
+  return target != run && timeline_.can_repeat(op, target) &&
          editor_.repeat(op, target, Editor::kNoLimit, run);
 }
 

@@ -91,7 +91,7 @@ int EvictionPool::choose(i64 clock) {
   if (std::ssize(list_) > candidates_ + candidates_ / 8) compact();
   const auto draw = [&] {
     int storage = kNone;
-    while (storage == kNone) storage = list_[dice_.below(list_.size())];
+    while (storage == kNone) storage = list_[random_.below(list_.size())];
     return storage;
   };
   if (heuristic_ == Heuristic::kRandom) return draw();

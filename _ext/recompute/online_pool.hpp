@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "core/column.hpp"
-#include "recompute/dice.hpp"
+#include "recompute/random.hpp"
 
 namespace planner {
 
@@ -25,7 +25,7 @@ class EvictionPool {
   };
 
   EvictionPool(i64 storages, Heuristic heuristic, u64 seed)
-      : storages_(storages), heuristic_(heuristic), dice_(seed) {}
+      : storages_(storages), heuristic_(heuristic), random_(seed) {}
 
   Storage& operator[](i64 storage) { return storages_[storage]; }
 
@@ -63,7 +63,7 @@ class EvictionPool {
   std::vector<int> pending_;
   i64 searches_ = 0;
   Heuristic heuristic_;
-  Dice dice_;
+  Random random_;
 };
 
 }  // namespace planner

@@ -1,7 +1,6 @@
 #include "recompute/remat.hpp"
 
 #include <algorithm>
-#include <chrono>
 
 #include "recompute/anneal.hpp"
 #include "recompute/checkpoint.hpp"
@@ -11,16 +10,50 @@
 namespace planner {
 namespace {
 
-using Clock = std::chrono::steady_clock;
+// Work is counted in units of about a nanosecond. The shares and chances were chosen together with
+// the constants in anneal.cpp.
 
-constexpr i64 kCutWork = 30'000'000, kOnlineWork = 8'000'000;
+// Enough for the cut to converge on ten thousand operators; past that a rough price will do.
+constexpr i64 kCutWork = 30'000'000;
+// An online heuristic that needs more than this is thrashing, and would not win.
+constexpr i64 kOnlineWork = 8'000'000;
+// Enough schedules for splicing to find variety, and few enough that all of them are good.
 constexpr std::size_t kEliteSize = 16;
-constexpr double kNearEnough = 1.0005;  // times the cut's estimate of the least cost
+// Times the cut's estimate of the least cost. Nobody could measure what is left to gain.
+constexpr double kNearEnough = 1.0005;
 
-// A small graph has few schedules to try. Past the middle range, work grows with the graph.
+// A small graph has few schedules, so its work grows with the square of its operators, up to what
+// a user does not notice. A large one needs some moves for each operator, up to a few seconds.
+constexpr double kLeastWork = 1e6, kWorkPerPairOfOps = 1.5e4, kUnnoticedWork = 7e8;
+constexpr double kWorkPerOp = 6e4, kMostWork = 2.5e9;
+
+// The first third of the work starts mostly from the cut, for variety, and only then meets the
+// rivals, which would otherwise crowd the elite. The rest mostly improves on what it has.
+constexpr double kOpeningShare = 0.35, kFreshInOpening = 0.8, kFreshLater = 0.1;
+// Until something fits, a bad start is the likeliest cause, so this share of the work starts anew.
+constexpr double kRestartShare = 0.15;
+// Splicing finds most gains, and prices that are kept half of the time neither stick nor get lost.
+constexpr double kSpliceChance = 0.8, kForgetPricesChance = 0.5;
+
+// No one heat or softness suits every graph, so each run draws from a range of doublings. A budget
+// that is still missed needs a hot run, and an adjustment must stay near its start.
+constexpr double kLeastHeat = 0.3, kLeastSoftness = 0.2, kHeatUntilFit = 3;
+constexpr int kHeatDoublings = 5, kSoftnessDoublings = 6;
+
+// The shortest useful run tries a few moves for each operator, and lets the prices settle.
+constexpr double kRunWorkPerOp = 3000, kSettlingWork = 3e6;
+// Most runs are the shortest, and each doubling is this likely. Fitting at all takes slow cooling.
+constexpr double kDoublingChance = 0.3, kSlowerUntilFit = 30;
+// As shares of all the work, so that there are always several runs.
+constexpr double kLongestFirstRun = 0.3, kLongestRun = 0.65;
+
+// Only a default budget depends on `least_reached`, so it must take no noticeable time.
+constexpr double kQuickEffort = 0.01;
+
 double default_work(const StorageGraph& model) {
   const double ops = model.finish();
-  return std::clamp(ops * 6e4, std::min(ops * ops * 1.5e4 + 1e6, 7e8), 2.5e9);
+  const double small = std::min(ops * ops * kWorkPerPairOfOps + kLeastWork, kUnnoticedWork);
+  return std::clamp(ops * kWorkPerOp, small, kMostWork);
 }
 
 // The repeats of `inner` in stages [first, last), and those of `outer` in the others.
@@ -38,12 +71,9 @@ std::vector<int> splice(const std::vector<int>& outer, const std::vector<int>& i
 class Search {
  public:
   Search(const StorageGraph& model, const RematGoal& goal)
-      : model_(model), dice_(goal.seed), work_(default_work(model) * goal.effort) {
+      : model_(model), random_(goal.seed), work_(default_work(model) * goal.effort) {
     settings_.budget = std::max(goal.budget, memory_floor(model).bytes);
-    if (goal.time_limit) {
-      const std::chrono::duration<double> limit(goal.time_limit);
-      settings_.deadline = Clock::now() + std::chrono::duration_cast<Clock::duration>(limit);
-    }
+    settings_.stop_after(goal.time_limit);
     consider({measured(model, model.recorded_steps())});
     if (fits()) return;
     cut_ = cut_at_peak(model, settings_.budget, kCutWork);
@@ -72,13 +102,14 @@ class Search {
   // the cut rather than from what has been found.
   void explore(double until_spent, double fresh) {
     while (spent_ < until_spent * work_ && !settings_.finished_with(best())) {
-      const bool anew = !spent_ || (!fits() && spent_ < 0.15 * work_) || dice_.chance(fresh);
+      const bool anew =
+          !spent_ || (!fits() && spent_ < kRestartShare * work_) || random_.chance(fresh);
       const Priced start = pick_start(anew);
       settings_.work = pick_work();
-      settings_.heat = fits() ? 0.3 * (1 << dice_.below(5)) : 3;
-      settings_.softness = 0.2 * (1 << dice_.below(6));
+      settings_.heat = fits() ? kLeastHeat * (1 << random_.below(kHeatDoublings)) : kHeatUntilFit;
+      settings_.softness = kLeastSoftness * (1 << random_.below(kSoftnessDoublings));
       spent_ += settings_.work;
-      consider(anneal(model_, start, settings_, dice_));
+      consider(anneal(model_, start, settings_, random_));
     }
   }
 
@@ -87,7 +118,7 @@ class Search {
     if (settings_.finished_with(best())) return;
     settings_.work = work_;
     settings_.heat = settings_.softness = heat;
-    consider(anneal(model_, {{std::move(steps)}}, settings_, dice_));
+    consider(anneal(model_, {{std::move(steps)}}, settings_, random_));
   }
 
  private:
@@ -102,32 +133,33 @@ class Search {
   }
 
   Priced pick_start(bool fresh) {
-    if (fresh) return {{dice_.chance(0.5) ? cut_.over : cut_.under}};
+    if (fresh) return {{random_.chance(0.5) ? cut_.over : cut_.under}};
     Priced start = elite_.front();
-    if (fits() && dice_.chance(0.8)) {
+    if (fits() && random_.chance(kSpliceChance)) {
       // Two good schedules are often good in different stretches.
-      start = elite_[dice_.below(elite_.size())];
-      const auto& other = elite_[dice_.below(elite_.size())].schedule.steps;
-      const int one = dice_.below(model_.ops.size() + 1), two = dice_.below(model_.ops.size() + 1);
+      start = elite_[random_.below(elite_.size())];
+      const auto& other = elite_[random_.below(elite_.size())].schedule.steps;
+      const int one = random_.below(model_.ops.size() + 1),
+                two = random_.below(model_.ops.size() + 1);
       start.schedule.steps =
           splice(start.schedule.steps, other, std::min(one, two), std::max(one, two));
     }
-    if (dice_.chance(0.5)) start.prices.clear();
+    if (random_.chance(kForgetPricesChance)) start.prices.clear();
     for (double& price : start.prices) price /= 2;
     return start;
   }
 
   // Many short runs and a few long ones. A budget that is still missed needs slow cooling.
   i64 pick_work() {
-    const double shortest = 3000.0 * model_.finish() + std::min(3e6, work_ / 8);
-    if (!spent_) return 1 + std::min(3 * shortest, 0.3 * work_);
-    double work = shortest * (fits() ? 1 : 30);
-    while (dice_.chance(0.3)) work *= 2;
-    return 1 + std::min({work, 0.65 * work_, work_ - spent_});
+    const double shortest = kRunWorkPerOp * model_.finish() + std::min(kSettlingWork, work_ / 8);
+    if (!spent_) return 1 + std::min(3 * shortest, kLongestFirstRun * work_);
+    double work = shortest * (fits() ? 1 : kSlowerUntilFit);
+    while (random_.chance(kDoublingChance)) work *= 2;
+    return 1 + std::min({work, kLongestRun * work_, work_ - spent_});
   }
 
   const StorageGraph& model_;
-  Dice dice_;
+  Random random_;
   double work_, spent_ = 0;
   Annealing settings_;
   CutSchedule cut_;
@@ -139,21 +171,21 @@ class Search {
 std::vector<i64> remat(const Graph& graph, const StorageGraph& model, const RematGoal& goal,
                        const std::vector<Column>& rivals) {
   Search search(model, goal);
-  search.explore(0.35, 0.8);
+  search.explore(kOpeningShare, kFreshInOpening);
   for (Column schedule : rivals) search.consider(schedule);
   search.consider_online(graph);
-  search.explore(1, 0.1);
+  search.explore(1, kFreshLater);
   return model.with_views(search.best().steps);
 }
 
 std::vector<i64> adjust(const StorageGraph& model, const RematGoal& goal, Column schedule) {
   Search search(model, goal);
-  search.refine(model.without_views(schedule), 0.3);
+  search.refine(model.without_views(schedule), kLeastHeat);
   return model.with_views(search.best().steps);
 }
 
 i64 least_reached(const StorageGraph& model) {
-  Search search(model, {.budget = 0, .effort = 0.01});
+  Search search(model, {.budget = 0, .effort = kQuickEffort});
   search.refine(checkpoint(model, 0).steps, 1);
   return search.best().peak;
 }

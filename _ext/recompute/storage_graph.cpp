@@ -1,6 +1,7 @@
 #include "recompute/storage_graph.hpp"
 
 #include <algorithm>
+#include <cmath>
 #include <numeric>
 #include <tuple>
 #include <utility>
@@ -31,7 +32,7 @@ std::vector<i64> repeat_deadlines(const Graph& graph) {
 }
 
 StorageGraph::StorageGraph(const Graph& graph, i64 unit)
-    : ops(graph.ops() + 1), storages(graph.buffers()) {
+    : ops(graph.ops() + 1), storages(graph.buffers()), finish_(graph.ops()) {
   const std::vector<i64> deadlines = repeat_deadlines(graph);
   for (int op = 0; op < finish(); ++op) {
     ops[op].cost = std::max<i64>(graph.cost[op], 1);
@@ -70,6 +71,7 @@ void StorageGraph::add_views(const Graph& graph, std::vector<int>& view_op) {
     }
     follows &= base != kNone &&
                std::ranges::all_of(outputs, [&](i64 b) { return graph.storage[b] == storage; });
+    ops[op].follows = follows;
     if (follows) ops[op].parent_view = view_op[base];
     for (i64 output : outputs) {
       const int maker = storages[graph.storage[output]].producer;
@@ -94,14 +96,18 @@ void StorageGraph::add_accesses(const Graph& graph, const std::vector<int>& view
   std::ranges::sort(held);
   auto next_held = held.begin();
 
-  std::vector<int> overwritten_by(graph.buffers(), kNone);
+  std::vector<int> overwritten_by(graph.buffers(), kNone), allowed_by = overwritten_by;
   first_read_ = first_write_ = {0};
   for (int op = 0; op <= finish(); ++op) {
     poll_interrupt(op);
     const auto read = [&](i64 buffer, bool repeated) {
       const int storage = graph.storage[buffer];
       if (lasts_to_finish(graph, storage)) return;
-      reads_.push_back({storage, view_op[buffer], overwritten_by[storage] == op, repeated});
+      reads_.push_back({storage, view_op[buffer], overwritten_by[storage] == op, repeated,
+                        allowed_by[storage] == op});
+      if (storage != buffer && graph.producer[buffer] != kNone && view_op[buffer] == kNone) {
+        storages[storage].views_follow = false;
+      }
       storages[storage].last_use = op;
     };
     if (op < finish()) {
@@ -110,9 +116,10 @@ void StorageGraph::add_accesses(const Graph& graph, const std::vector<int>& view
         writes_.push_back(output);
         if (graph.overwrites[output] == kNone) continue;
         const i64 old = graph.storage[graph.overwrites[output]];
-        if (!graph.is_source(old) && graph.offset[old] == graph.offset[output]) {
-          overwritten_by[old] = op;
-        }
+        if (graph.is_source(old)) continue;
+        const auto [low, high] = std::minmax({graph.offset[old], graph.offset[output]});
+        if (low == high) overwritten_by[old] = op;
+        if (low == high || low == kNone) allowed_by[old] = op;
       }
       for (i64 input : graph.inputs[op]) read(input, !skipped_by_repeat(graph, op, input));
     }
@@ -130,8 +137,21 @@ void StorageGraph::add_accesses(const Graph& graph, const std::vector<int>& view
   }
 }
 
+void StorageGraph::allow_transfer(int storage) {
+  const int on_host = storages.size();
+  storages[storage].send = ops.size();
+  storages.push_back({.producer = storages[storage].send});
+  for (auto [from, to] : {std::pair(storage, on_host), std::pair(on_host, storage)}) {
+    ops.push_back({.cost = 1, .made = storages[to].size});
+    reads_.push_back({from, kNone, false, true});
+    writes_.push_back(to);
+    first_read_.push_back(reads_.size());
+    first_write_.push_back(writes_.size());
+  }
+}
+
 std::vector<int> StorageGraph::recorded_steps() const {
-  std::vector<int> steps(ops.size());
+  std::vector<int> steps(finish_ + 1);
   std::iota(steps.begin(), steps.end(), 0);
   return steps;
 }
@@ -162,15 +182,16 @@ std::vector<i64> StorageGraph::loads(const std::vector<int>& steps) const {
 }
 
 std::vector<i64> StorageGraph::with_views(const std::vector<int>& steps) const {
-  std::vector<i64> schedule, last_run(ops.size(), kNone), stale;
+  std::vector<i64> schedule, last_run(ops.size(), kNone), written(storages.size(), kNone), stale;
   const auto run = [&](int op) {
     last_run[op] = std::ssize(schedule);
+    for (int storage : writes(op)) written[storage] = last_run[op];
     schedule.push_back(op);
   };
   for (int op : steps) {
     for (const Read& read : reads(op)) {
-      const int maker = storages[read.storage].producer;
-      for (int v = read.view; v != kNone && last_run[v] < last_run[maker]; v = ops[v].parent_view) {
+      for (int v = read.view; v != kNone && last_run[v] < written[read.storage];
+           v = ops[v].parent_view) {
         stale.push_back(v);
       }
       for (; !stale.empty(); stale.pop_back()) run(stale.back());
@@ -193,6 +214,14 @@ std::vector<int> StorageGraph::without_views(Column schedule) const {
   }
   while (stage <= finish()) steps.push_back(stage++);
   return steps;
+}
+
+double typical_size(const StorageGraph& graph) {
+  double bytes = 1, roots = 1;
+  for (const auto& storage : graph.storages) {
+    if (storage.producer != kNone) bytes += storage.size, roots += std::sqrt(storage.size);
+  }
+  return (bytes / roots) * (bytes / roots);
 }
 
 Candidate measured(const StorageGraph& graph, std::vector<int> steps) {

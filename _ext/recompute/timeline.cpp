@@ -14,7 +14,8 @@ constexpr i64 kEventWork = 25;
 
 Timeline::Timeline(const StorageGraph& graph, const std::vector<int>& steps)
     : graph_(graph),
-      runs_(graph.ops.size()),
+      lists_touched_(graph.may_reorder || std::ssize(graph.ops) > graph.finish() + 1),
+      runs_(graph.finish() + 1),
       events_(graph.storages.size()),
       view_costs_(graph.storages.size(), kNone),
       view_seen_(graph.ops.size(), kNone),
@@ -27,26 +28,36 @@ Timeline::Timeline(const StorageGraph& graph, const std::vector<int>& steps)
   window_touched_.resize(windows);
 
   int stage = 0;
+  std::vector<char> started(graph.finish() + 1);
   for (int op : steps) {
-    const int run = op == stage ? op : runs_.size();
+    const int run = op <= graph.finish() && !started[op] ? op : runs_.size();
     if (is_repeat(run)) runs_.emplace_back();
     runs_[run].op = op;
     runs_[run].stage = stage;
     members_[stage / stages_per_window].push_back(run);
-    if (op != stage) {
-      edits_.push_back({run, true});
+    if (is_repeat(run)) {
+      edits_.push_back({Edit::kInserted, run});
       continue;
     }
     ++stage;
+    started[op] = true;
+    first_runs_.push_back(op);
     for (const auto& read : graph.reads(op)) {
       if (read.view != kNone) view_costs_[read.storage] = 0;
     }
   }
   for (int w = 0; w < windows; ++w) {
     poll_interrupt();
+    // A window must not become empty, so where first runs can leave, an idle run closes it.
+    const std::size_t real = members_[w].size();
+    if (graph.may_reorder && w + 1 < windows) {
+      const int idle = members_[w].emplace_back(new_run());
+      runs_[idle] = {.op = graph.finish(), .stage = (w + 1) * stages_per_window, .present = true};
+    }
     spread_orders(w);
-    for (int run : members_[w]) link(run);
+    for (int run : std::span(members_[w]).first(real)) link(run);
   }
+  windows_[0].entry = graph.ops[0].arriving;  // whichever operator runs first
   cost_change();
   measure([](int, i64, i64) {});
   commit();
@@ -56,8 +67,11 @@ std::vector<int> Timeline::steps() const {
   std::vector<int> steps;
   steps.reserve(graph_.ops.size() + repeats_.size());
   for (const auto& members : members_) {
-    for (int run : members) steps.push_back(runs_[run].op);
+    for (int run : members) {
+      if (runs_[run].op != graph_.finish()) steps.push_back(runs_[run].op);
+    }
   }
+  steps.push_back(graph_.finish());
   return steps;
 }
 
@@ -76,7 +90,7 @@ int Timeline::successor(int run) const {
 }
 
 int Timeline::predecessor(int run) const {
-  if (run == 0) return run;
+  if (run == members_[0].front()) return run;
   const int w = window_of(run), index = index_in_window(run);
   return index ? members_[w][index - 1] : members_[w - 1].back();
 }
@@ -94,28 +108,70 @@ void Timeline::spread_orders(int window) {
   work += std::ssize(members_[window]);
 }
 
-int Timeline::insert(int op, int before) {
+int Timeline::new_run() {
   if (unused_runs_.empty()) {
-    unused_runs_.push_back(runs_.size());
     runs_.emplace_back();
+    return runs_.size() - 1;
   }
-  const int run = unused_runs_.back(), w = window_of(before), index = index_in_window(before);
+  const int run = unused_runs_.back();
   unused_runs_.pop_back();
+  return run;
+}
+
+void Timeline::place(int run, int before) {
+  const int w = window_of(before), index = index_in_window(before);
   auto& members = members_[w];
   const u64 low = index ? runs_[members[index - 1]].order : static_cast<u64>(w) << kRankBits;
   const u64 gap = runs_[before].order - low;
-  runs_[run] = {.order = low + gap / 4, .op = op, .stage = runs_[before].stage};
+  runs_[run].order = low + gap / 4;
+  runs_[run].clock = runs_[before].clock;
+  runs_[run].stage = runs_[before].stage;
   members.insert(members.begin() + index, run);
   if (gap < 4) spread_orders(w);
   link(run);
-  edits_.push_back({run, true});
   work += 2 * kEventWork;
+}
+
+void Timeline::hand_over_place(int from, int to) {
+  members_[window_of(from)][index_in_window(from)] = to;
+  runs_[to].order = runs_[from].order;
+  runs_[to].clock = runs_[from].clock;
+  runs_[to].stage = runs_[from].stage;
+  work += kEventWork;
+}
+
+int Timeline::insert(int op, int before) {
+  const int run = new_run();
+  runs_[run] = {.op = op};
+  place(run, before);
+  edits_.push_back({Edit::kInserted, run});
   return run;
 }
 
 void Timeline::erase(int run) {
   unlink(run);
-  edits_.push_back({run, false});
+  edits_.push_back({Edit::kErased, run});
+}
+
+void Timeline::move(int run, int before) {
+  unlink(run);
+  const int marker = new_run();
+  runs_[marker] = {.op = graph_.finish()};
+  hand_over_place(run, marker);
+  place(run, before);
+  edits_.push_back({Edit::kMoved, run, marker});
+}
+
+void Timeline::set_clocks() {
+  i64 clock = 0;
+  for (const auto& members : members_) {
+    for (int id : members) {
+      Run& run = runs_[id];
+      run.clock = clock;
+      if (run.op < graph_.finish()) clock += std::min(graph_.ops[run.op].cost, kForever - clock);
+    }
+    work += 3 * std::ssize(members);
+  }
 }
 
 void Timeline::link(int id) {
@@ -123,7 +179,7 @@ void Timeline::link(int id) {
   const auto& op = graph_.ops[run.op];
   const bool repeat = is_repeat(id);
   run.present = true;
-  run.rise = run.net = op.made + (repeat ? 0 : op.arriving);
+  run.rise = run.net = op.made + (repeat || id == 0 ? 0 : op.arriving);
   if (repeat) cost_change_ += op.cost;
   touch_window(window_of(id));
   for (const auto& read : graph_.reads(run.op)) {
@@ -136,12 +192,12 @@ void Timeline::link(int id) {
 void Timeline::unlink(int id) {
   Run& run = runs_[id];
   for (const auto& read : graph_.reads(run.op)) {
-    if (read.repeated) remove_event(read.storage, id);
+    if (read.repeated || !is_repeat(id)) remove_event(read.storage, id);
   }
   for (int storage : graph_.writes(run.op)) remove_event(storage, id);
   run.present = false;
   run.rise = run.net = 0;
-  cost_change_ -= graph_.ops[run.op].cost;
+  if (is_repeat(id)) cost_change_ -= graph_.ops[run.op].cost;
   touch_window(window_of(id));
 }
 
@@ -183,18 +239,20 @@ void Timeline::touch_window(int window) {
 
 void Timeline::touch_storage(int storage) {
   work += kEventWork + std::ssize(events_[storage]) / 8;
-  if (view_costs_[storage] == kNone || storage_touched_[storage]) return;
-  storage_touched_[storage] = true;
-  trial_view_costs_.emplace_back(storage, 0);
+  const bool has_views = view_costs_[storage] != kNone;
+  if (!(has_views || lists_touched_) || std::exchange(storage_touched_[storage], true)) return;
+  touched_.push_back(storage);
+  if (has_views) trial_view_costs_.emplace_back(storage, 0);
 }
 
 // A new copy needs the views that were first made before it and are read from it.
 i64 Timeline::view_cost(int storage) {
   i64 cost = 0;
-  int stage = 0;
+  u64 written = 0;
   for (const Event& event : events_[storage]) {
-    if (event.writes()) ++copies_seen_, stage = runs_[event.run].stage;
-    for (int v = event.view; v != kNone && v < stage && view_seen_[v] != copies_seen_;
+    if (event.writes()) ++copies_seen_, written = runs_[event.run].order;
+    for (int v = event.view;
+         v != kNone && runs_[v].order < written && view_seen_[v] != copies_seen_;
          v = graph_.ops[v].parent_view) {
       view_seen_[v] = copies_seen_;
       cost += graph_.ops[v].cost;
@@ -242,8 +300,10 @@ double Timeline::overflow(int window, i64 room, i64 toll) {
 void Timeline::commit() {
   cost_ += cost_change_;
   for (auto [storage, cost] : trial_view_costs_) view_costs_[storage] = cost;
-  for (auto [run, inserted] : edits_) {
-    if (inserted) {
+  for (auto [kind, run, marker] : edits_) {
+    if (kind == Edit::kMoved) {
+      discard(marker);
+    } else if (kind == Edit::kInserted) {
       runs_[run].slot = repeats_.size();
       repeats_.push_back(run);
     } else {
@@ -263,12 +323,18 @@ void Timeline::commit() {
 
 void Timeline::roll_back() {
   for (auto edit = edits_.rbegin(); edit != edits_.rend(); ++edit) {
-    if (edit->inserted) {
-      unlink(edit->run);
+    if (edit->kind != Edit::kErased) unlink(edit->run);
+    if (edit->kind == Edit::kInserted) {
       discard(edit->run);
-    } else {
-      link(edit->run);
+      continue;
     }
+    if (edit->kind == Edit::kMoved) {
+      auto& members = members_[window_of(edit->run)];
+      members.erase(members.begin() + index_in_window(edit->run));
+      hand_over_place(edit->marker, edit->run);
+      unused_runs_.push_back(edit->marker);
+    }
+    link(edit->run);
   }
   end_trial();
 }
@@ -281,7 +347,8 @@ void Timeline::discard(int run) {
 }
 
 void Timeline::end_trial() {
-  for (auto [storage, cost] : trial_view_costs_) storage_touched_[storage] = false;
+  for (int storage : touched_) storage_touched_[storage] = false;
+  touched_.clear();
   for (int w = first_touched_; w <= last_touched_; ++w) window_touched_[w] = false;
   trial_view_costs_.clear();
   edits_.clear();

@@ -1,4 +1,4 @@
-// A schedule that can be edited on trial: add and remove repeats, see what that does to cost and
+// A schedule that can be edited on trial: add, remove and move runs, see what that does to cost and
 // memory, then commit or roll back.
 //
 // Every read takes the newest copy, and a copy is freed after its last read, so any set of repeats
@@ -19,7 +19,9 @@ class Timeline {
     i64 rise = 0;   // the load while it runs, less the load before it
     i64 net = 0;    // the load after it, less the load before it
     u64 order = 0;  // rises along the schedule; the high bits are the window
-    int op = 0, stage = 0;
+    i64 clock = 0;  // when it starts, as of `set_clocks`; if placed since, when its successor does
+    int op = 0,
+        stage = 0;     // the stage counts first runs before it, in the order that it began with
     int slot = kNone;  // in `repeats()`
     bool present = false;
   };
@@ -45,6 +47,13 @@ class Timeline {
   bool is_repeat(int run) const { return run > graph_.finish(); }
   bool precedes(int a, int b) const { return runs_[a].order < runs_[b].order; }
   int window_of(int run) const { return runs_[run].order >> kRankBits; }
+  int first_run_of_stage(int stage) const { return first_runs_[stage]; }
+  // Whether the operator may be repeated just before a run.
+  bool can_repeat(int op, int before) const {
+    return op < graph_.finish() && precedes(op, before) &&
+           !precedes(graph_.ops[op].last_stage, before);
+  }
+  const std::vector<int>& members(int window) const { return members_[window]; }
   int successor(int run) const;
   int predecessor(int run) const;
 
@@ -60,6 +69,11 @@ class Timeline {
 
   int insert(int op, int before);
   void erase(int run);
+  void move(int run, int before);  // the caller keeps each read after a write
+
+  // Where runs may move or be transfers: the storages whose events the trial has changed.
+  const std::vector<int>& touched() const { return touched_; }
+  void set_clocks();
 
   // After the edits of a trial, call these two once each, in this order. `changed` is told each
   // window whose peak may have moved: (window, load before it, its peak).
@@ -79,9 +93,14 @@ class Timeline {
   static constexpr int kRankBits = 40;
 
   struct Edit {
+    enum { kInserted, kErased, kMoved } kind;
     int run;
-    bool inserted;
+    int marker = kNone;  // an absent run that keeps the place which a moved one left
   };
+
+  int new_run();
+  void place(int run, int before);
+  void hand_over_place(int from, int to);
 
   void link(int run);
   void unlink(int run);
@@ -98,8 +117,9 @@ class Timeline {
   i64 view_cost(int storage);
 
   const StorageGraph& graph_;
+  const bool lists_touched_;
   std::vector<Run> runs_;
-  std::vector<int> unused_runs_, repeats_;
+  std::vector<int> unused_runs_, repeats_, first_runs_, touched_;
   std::vector<std::vector<Event>> events_;
   std::vector<std::vector<int>> members_;  // of each window; an erased run stays until the commit
   std::vector<Window> windows_, trial_windows_;

@@ -9,14 +9,15 @@ import numpy as np
 from planner.core.columns import Column, column
 from planner.core.errors import InvalidPlanError, quote
 
-DIRECTIONS = ("host", "device")
+Direction = Literal["host", "device"]
+DIRECTIONS: tuple[Direction, ...] = ("host", "device")
 
 
 class Transfer(NamedTuple):
     """A copy that is issued before step `start` and awaited before step `end`."""
 
     buffer: str
-    to: Literal["host", "device"]
+    to: Direction
     start: int
     end: int
 
@@ -54,3 +55,9 @@ def transfer_table(transfers: Sequence[Transfer], ids: Sequence[str]) -> Column:
             raise InvalidPlanError(f"{quote(name)} is sent to {quote(to)}, not host or device")
         rows.append((row_of[name], DIRECTIONS.index(to), start, end))
     return column(rows).reshape(-1)
+
+
+def transfers_in(table: Column, ids: Sequence[str]) -> tuple[Transfer, ...]:
+    """The reverse of `transfer_table`."""
+    rows = table.reshape(-1, len(Transfer._fields)).tolist()
+    return tuple(Transfer(ids[row], DIRECTIONS[to], start, end) for row, to, start, end in rows)

@@ -1,6 +1,7 @@
 """Finding out whether CuPy has a GPU."""
 
 import ctypes
+import importlib
 import sys
 from functools import cache
 from types import ModuleType
@@ -14,7 +15,7 @@ def import_cupy() -> ModuleType:
 
 @cache
 def why_no_gpu() -> str | None:
-    """None where CuPy can run kernels."""
+    """None where CuPy has a device."""
     try:  # asked first because importing CuPy takes longer than planning a small trace
         ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
     except OSError:
@@ -26,4 +27,20 @@ def why_no_gpu() -> str | None:
         return f"{error} (or '.[cuda12]' for a CUDA 12 driver)"
     except (ImportError, RuntimeError) as error:
         return f"no GPU was found: CuPy reports {error}"
+    return None
+
+
+@cache
+def why_no_kernels() -> str | None:
+    """None where CuPy can also compile a kernel of ours, which takes NVRTC beside the driver."""
+    if reason := why_no_gpu():
+        return reason
+    try:
+        importlib.import_module("cupy_backends.cuda.libs.nvrtc").getVersion()
+    except (ImportError, OSError, RuntimeError):
+        cuda = import_cupy().cuda.runtime.runtimeGetVersion() // 1000
+        return (
+            "the NVIDIA driver is installed, but NVRTC, which compiles kernels, is not: "
+            f"run pip install 'cupy-cuda{cuda}x[ctk]', as planner's extra cuda{cuda} does"
+        )
     return None

@@ -109,6 +109,11 @@ class _Runner:
         numbers, trace = _whole_numbers(answer), request.trace
         could_be_schedule = self.returns != "offsets" and "blocks" not in wanted and trace.ops
         if could_be_schedule and _runs_every_op_in_order(numbers, len(trace.ops)):
+            if self.returns is None and len(numbers) == len(trace.buffers):
+                raise InvalidPlanError(
+                    "its answer is ambiguous: it could be a schedule or each buffer's offset; "
+                    'say which with @planner.strategy(NAME, returns="schedule" or "offsets")'
+                )
             return Planned(pack_schedule(request, numbers).plan)
         if self.returns == "schedule":
             raise InvalidPlanError(

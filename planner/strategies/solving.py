@@ -124,7 +124,7 @@ def attempt(request: Request, choice: Choice) -> Attempt:
     if request.budget is not None:
         reason = _excess(_counted(request, figures), request.budget)
         if reason and choice.strategy.role == "recompute":
-            reason = f"{reason}; {explain_miss(request)}"
+            reason = f"{reason}; {explain_miss(request, choice.strategy.reorders)}"
     return Attempt("over-budget" if reason else "ok", seconds, reason, answer, figures)
 
 

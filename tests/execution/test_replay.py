@@ -1,5 +1,7 @@
 import re
+import sys
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
@@ -7,7 +9,9 @@ from hypothesis import strategies as st
 
 import planner
 from planner import InputError, InvalidPlanError
+from planner.execution import gpu
 from planner.execution.gpu import why_no_gpu
+from planner.execution.replay import replaying
 from tests.support import corpus, generated, plans
 from tests.support.plans import edited, lay_out
 from tests.support.problems import micro_batches
@@ -110,6 +114,25 @@ def test_without_a_gpu():
     assert planner.replay(trace, lay_out(trace)).backend == "host"
     with pytest.raises(InputError, match="cannot replay on the GPU"):
         planner.replay(trace, lay_out(trace), "gpu")
+
+
+def test_a_driver_without_nvrtc_is_told_what_to_install(monkeypatch):
+    def missing():
+        raise RuntimeError("CuPy failed to load libnvrtc.so.12")
+
+    runtime = SimpleNamespace(runtimeGetVersion=lambda: 12080)
+    nvrtc = SimpleNamespace(getVersion=missing)
+    monkeypatch.setitem(sys.modules, "cupy", SimpleNamespace(cuda=SimpleNamespace(runtime=runtime)))
+    monkeypatch.setitem(sys.modules, "cupy_backends.cuda.libs.nvrtc", nvrtc)
+    for module in (gpu, replaying):
+        monkeypatch.setattr(module, "why_no_gpu", lambda: None)
+    monkeypatch.setattr(replaying, "why_no_kernels", gpu.why_no_kernels.__wrapped__)
+    trace, advice = tiny(), "pip install 'cupy-cuda12x[ctk]'"
+    with pytest.raises(InputError, match=re.escape(advice)):
+        planner.replay(trace, lay_out(trace), "gpu")
+    outcome = planner.replay(trace, lay_out(trace))
+    assert outcome.backend == "host"
+    assert advice in str(outcome)
 
 
 @pytest.mark.gpu

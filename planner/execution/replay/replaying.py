@@ -10,7 +10,7 @@ from planner.core.plan import Plan
 from planner.core.trace import Trace
 from planner.core.units import format_bytes
 from planner.core.verify import describe_step
-from planner.execution.gpu import why_no_gpu
+from planner.execution.gpu import why_no_gpu, why_no_kernels
 from planner.execution.replay.gpu_replay import run_on_gpu
 
 Backend = Literal["auto", "gpu", "host"]
@@ -38,11 +38,13 @@ class Replay:
     ok: bool
     full_size: bool  # at the plan's own addresses, rather than compacted ones
     reason: str | None = None
+    note: str | None = None  # why a GPU that is there was not used
 
     def __str__(self) -> str:
         where = "the GPU" if self.backend == "gpu" else "the host"
         how = "at full size" if self.full_size else "with compacted addresses"
-        return f"replay {'passed' if self.ok else 'FAILED'} on {where} {how}"
+        note = f" ({self.note})" if self.note else ""
+        return f"replay {'passed' if self.ok else 'FAILED'} on {where} {how}{note}"
 
 
 def pick_backend(backend: str) -> Literal["gpu", "host"]:
@@ -52,7 +54,7 @@ def pick_backend(backend: str) -> Literal["gpu", "host"]:
         )
     if backend == "host":
         return "host"
-    reason = why_no_gpu()
+    reason = why_no_kernels()
     if reason and backend == "gpu":
         raise InputError(f"cannot replay on the GPU: {reason}. Replay on the host instead")
     return "host" if reason else "gpu"
@@ -63,6 +65,7 @@ def try_replay(
 ) -> Replay:
     """Like `replay`, but a failure is an outcome and not an error."""
     picked = pick_backend(backend)
+    note = why_no_kernels() if backend == "auto" and not why_no_gpu() else None
     plan = plan.bound_to(trace)
     run = run_on_gpu if picked == "gpu" else replayer.run_on_host
     failure, whole = None, full_size or (full_size is None and picked == "gpu")
@@ -79,13 +82,13 @@ def try_replay(
     # At full size a one-byte overlap goes unseen once in 256 times; compacted, it is a whole word.
     failure = failure or run(trace, plan, True)
     if failure is None:
-        return Replay(picked, True, whole)
+        return Replay(picked, True, whole, note=note)
     cause, buffer, step = failure
     reason = _MESSAGES[cause].format(
         buffer=quote(trace.buffers.ids[buffer]) if buffer >= 0 else None,
         when=describe_step(trace, plan, step),
     )
-    return Replay(picked, False, whole, reason)
+    return Replay(picked, False, whole, reason, note)
 
 
 def replay(

@@ -1,8 +1,9 @@
 """Largest first, the familiar baseline of TFLite and XLA."""
 
 from planner._native import packing
+from planner._native.cancel import stopped_after
 from planner.core.columns import Column
-from planner.core.errors import NotApplicableError
+from planner.core.errors import BudgetError, NotApplicableError
 from planner.core.lifetimes import Blocks
 from planner.strategies.placement.fixed_offsets import placeable_lifetimes
 from planner.strategies.placement.pack import PackOptions
@@ -20,7 +21,11 @@ def _run(request: Request, options: PackOptions) -> Planned:
             )
         return offsets
 
-    return Planned(place_lifetimes(request, packer, placeable_lifetimes(request)))
+    try:
+        with stopped_after(request.time_limit):
+            return Planned(place_lifetimes(request, packer, placeable_lifetimes(request)))
+    except TimeoutError:
+        raise BudgetError("it reached the time limit before it had a plan") from None
 
 
 GREEDY_SIZE = Strategy(

@@ -4,17 +4,21 @@ At one operator, each earlier storage is held (k), or its producer runs again la
 something needs it (n). docs/recomputation.md states the program.
 """
 
+from concurrent.futures import ThreadPoolExecutor, wait
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 
+from planner._native.cancel import raise_if_cancelled
 from planner.core.columns import NONE, UNSET, Column
-from planner.core.errors import PlannerError
 from planner.strategies.recompute.floor import memory_floor, scheduler_for, size_unit, target_bytes
 from planner.strategies.strategy import Request
 
 Floats = NDArray[np.float64]
 
-_TOLERANCE = 1e-7  # of the bound, given up so that rounding in the solver cannot overstate it
+_ROUNDING = 1e-13  # of the terms that are summed, far more than doubles lose on them
+_SECONDS_BETWEEN_LOOKS = 0.05
 
 
 class _Program:
@@ -33,11 +37,28 @@ class _Program:
     def limit(self, columns: Column, weights: Floats, most: float) -> None:
         self.rows.append((columns[np.newaxis], -weights[np.newaxis], -most))
 
-    def minimum(self) -> float | None:
+    def proved_by(self, multipliers: Floats, cost: Floats) -> float:
+        """Any multipliers of the rows prove a bound, so no error of the solver can overstate it."""
+        reduced, magnitude, constant = cost.copy(), np.abs(cost), 0.0
+        ends = np.cumsum([len(index) for index, _, _ in self.rows])
+        parts = np.split(np.maximum(multipliers, 0), ends[:-1])
+        for (index, values, least), part in zip(self.rows, parts, strict=True):
+            terms = (values * part[:, np.newaxis]).ravel()
+            reduced -= np.bincount(index.ravel(), terms, len(cost))
+            magnitude += np.bincount(index.ravel(), np.abs(terms), len(cost))
+            constant += least * part.sum()
+        least_terms = np.minimum(reduced * self.lower, reduced * self.upper)
+        return float(constant + least_terms.sum() - _ROUNDING * (magnitude.sum() + abs(constant)))
+
+    def minimum(self, time_limit: float | None) -> float | None:
+        """None if nothing satisfies the rows. When time runs out, what is proved so far."""
         import highspy
 
         solver = highspy.Highs()
         solver.setOptionValue("output_flag", False)
+        # It takes quadratic time on the budget's long row, and cannot be interrupted.
+        solver.setOptionValue("presolve", "off")
+        solver.setOptionValue("time_limit", time_limit or np.inf)
         solver.addVars(len(self.cost), self.lower, self.upper)
         solver.changeColsCost(len(self.cost), np.arange(len(self.cost), dtype=np.int32), self.cost)
         for index, values, least in self.rows:
@@ -47,13 +68,27 @@ class _Program:
             solver.addRows(
                 count, *bounds, index.size, starts, index.astype(np.int32).ravel(), values.ravel()
             )
-        solver.run()
-        status = solver.getModelStatus()
-        if status == highspy.HighsModelStatus.kInfeasible:
-            return None
-        if status != highspy.HighsModelStatus.kOptimal:
-            raise PlannerError(f"HiGHS found no bound: {solver.modelStatusToString(status)}")
-        return float(solver.getObjectiveValue())
+        _run_until_cancelled(solver)
+        if solver.getModelStatus() == highspy.HighsModelStatus.kInfeasible:
+            _, _, ray = solver.getDualRay()
+            return None if self.proved_by(np.array(ray), 0 * self.cost) > 0 else 0
+        solution = solver.getSolution()
+        if not solution.dual_valid:
+            return 0
+        return max(self.proved_by(np.array(solution.row_dual), self.cost), 0)
+
+
+def _run_until_cancelled(solver: Any) -> None:
+    """The solver gets a thread of its own, so that this one can see Ctrl-C."""
+    solver.HandleUserInterrupt = True
+    with ThreadPoolExecutor(1) as pool:
+        running = pool.submit(solver.run)
+        try:
+            while wait([running], timeout=_SECONDS_BETWEEN_LOOKS).not_done:
+                raise_if_cancelled()
+        finally:
+            solver.cancelSolve()
+        running.result()
 
 
 def _least_cost_across(request: Request, at: int, budget: int) -> int | None:
@@ -95,12 +130,14 @@ def _least_cost_across(request: Request, at: int, budget: int) -> int | None:
     typical = max(float(size[counted].mean()), 1) if counted.any() else 1
     program.limit(held[counted], size[counted] / typical, (room + 0.5) / typical)
 
-    least = program.minimum()
-    return None if least is None else int(least * scale * (1 - _TOLERANCE) + 0.5)
+    least = program.minimum(request.time_limit)
+    return None if least is None else int(least * scale + 0.5)
 
 
 def recompute_bound(request: Request) -> int | None:
-    """No plan within the budget recomputes for fewer nanoseconds. None if there is no plan."""
+    """Of plans in the recorded order without transfers, none within the budget recomputes for
+    fewer nanoseconds. None if there is no such plan. A time limit may weaken the bound.
+    """
     budget = target_bytes(request)
     loads = scheduler_for(request).recorded_loads()
     if loads.max() <= budget:

@@ -1,5 +1,6 @@
 """MegEngine's static eviction pass, with its threshold tightened until the plan fits."""
 
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Annotated, Literal
@@ -8,6 +9,7 @@ import msgspec
 import numpy as np
 
 from planner._native import eviction
+from planner._native.cancel import stopped_after
 from planner.core.columns import NONE, Column
 from planner.core.trace import Trace
 from planner.core.units import format_bytes
@@ -47,19 +49,21 @@ def _default_minimum(trace: Trace) -> int:
 
 
 def evict(request: Request, options: DtrOptions, threshold: int) -> Column | None:
-    """One run of the pass. None if it thrashes."""
+    """One run of the pass. None if it thrashes, or reaches the time limit."""
     trace, minimum = request.trace, options.evictee_minimum_size
-    schedule = eviction.schedule(
-        trace,
-        threshold=threshold,
-        minimum_size=_default_minimum(trace) if minimum is None else minimum,
-        unit=size_unit(request),
-        max_steps=_MAX_STEPS_PER_OP * len(trace.ops) + _SPARE_STEPS,
-        memory_factor=options.recomp_memory_factor,
-        time_factor=options.recomp_time_factor,
-        time_from_bytes=options.cost == "bytes" or trace.cost == 0,
-    )
-    return schedule if len(schedule) else None
+    with suppress(TimeoutError), stopped_after(request.time_limit):
+        schedule = eviction.schedule(
+            trace,
+            threshold=threshold,
+            minimum_size=_default_minimum(trace) if minimum is None else minimum,
+            unit=size_unit(request),
+            max_steps=_MAX_STEPS_PER_OP * len(trace.ops) + _SPARE_STEPS,
+            memory_factor=options.recomp_memory_factor,
+            time_factor=options.recomp_time_factor,
+            time_from_bytes=options.cost == "bytes" or trace.cost == 0,
+        )
+        return schedule if len(schedule) else None
+    return None
 
 
 def _tighten(request: Request, options: DtrOptions) -> Planned:
@@ -71,7 +75,7 @@ def _tighten(request: Request, options: DtrOptions) -> Planned:
         first = max(limit, floor) + 1 if highest is None else min(limit + 1, highest)
         smallest, thrashed = request.trace.recorded_schedule, 0
         for share in _TIGHTENING:
-            schedule = evict(request, options, int(first * share))
+            schedule = evict(deadline.until(), options, int(first * share))
             if schedule is None:
                 thrashed += 1
             elif live_bytes(request, schedule) <= limit:
@@ -91,7 +95,9 @@ def plan_evictions(request: Request, options: DtrOptions) -> Planned:
         planned = _tighten(request, options)
     else:
         schedule = evict(request, options, threshold)
-        note = "it thrashed at this threshold, so nothing is evicted" if schedule is None else None
+        if schedule is None:
+            cause = "thrashed" if request.time_limit is None else "thrashed or ran out of time"
+            note = f"it {cause} at this threshold, so nothing is evicted"
         planned = Planned(pack_schedule(request, schedule).plan, target_bytes=threshold)
 
     minimum = options.evictee_minimum_size

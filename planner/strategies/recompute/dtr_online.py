@@ -6,11 +6,12 @@ from typing import Annotated, Literal, get_args
 
 import msgspec
 
+from planner._native.cancel import stopped_after
 from planner.core.columns import Column
 from planner.core.errors import BudgetError
 from planner.core.units import format_bytes
 from planner.strategies.options import Options
-from planner.strategies.recompute.fitting import fit
+from planner.strategies.recompute.fitting import Deadline, fit
 from planner.strategies.recompute.floor import explain_miss, moment, scheduler_for
 from planner.strategies.strategy import Planned, Request, Strategy
 
@@ -35,15 +36,19 @@ class OnlineOptions(Options, frozen=True, kw_only=True):
 
 
 def _run(request: Request, options: OnlineOptions) -> Planned:
-    scheduler, note = scheduler_for(request), None
+    deadline, scheduler, note = Deadline(request), scheduler_for(request), None
     heuristic = get_args(Heuristic).index(options.heuristic)
     cost_limit = min(int(options.max_overhead * request.trace.cost), _MAX_COST)
 
     def within(limit: int) -> Column:
         nonlocal note
-        outcome, op, sampled, schedule = scheduler.online(
-            limit, heuristic, cost_limit, options.seed
-        )
+        try:
+            with stopped_after(deadline.seconds_until()):
+                outcome, op, sampled, schedule = scheduler.online(
+                    limit, heuristic, cost_limit, options.seed
+                )
+        except TimeoutError:
+            raise BudgetError("it reached the time limit before it had a plan") from None
         if outcome == _Outcome.DONE:
             note = _SAMPLED if sampled else note
             return schedule

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -20,10 +21,11 @@ _CLOSE_ENOUGH = 0.002  # of the budget
 
 
 class Deadline:
-    """Shares a request's time limit among the steps of one strategy."""
+    """Shares a request's time limit among the steps of one strategy, and settles its budget."""
 
     def __init__(self, request: Request) -> None:
-        self._request, self._began = request, time.monotonic()
+        self._began = time.monotonic()
+        self._request = replace(request, budget=target_bytes(request))
 
     def seconds_until(self, share: float = 1) -> float | None:
         limit = self._request.time_limit
@@ -37,28 +39,24 @@ class Deadline:
         return time.monotonic() - self._began > (self._request.time_limit or np.inf)
 
 
-def with_target(request: Request) -> Request:
-    return replace(request, budget=target_bytes(request))
-
-
 def live_bytes(request: Request, schedule: ScheduleLike) -> int:
     trace, unit, whole = request.trace, size_unit(request), Schedule.of(schedule)
     transfers = transfer_table(whole.transfers, trace.buffers.ids)
     return lifetimes.peak(trace, whole.steps, unit, False, transfers) + trace.external_bytes(unit)
 
 
+def standing(request: Request, planned: Planned) -> tuple[int, int]:
+    """Lower is better: the bytes, where they exceed the budget, and then the whole time."""
+    plan, trace = planned.plan, request.trace
+    on_arena = request.budget_on == "arena"
+    counted = plan.peak_bytes if on_arena else live_bytes(request, plan.unplaced)
+    stall = verify(trace, plan).stall_cost if plan.transfers else 0
+    return max(counted, target_bytes(request)), sum(trace.ops.cost[plan.schedule].tolist()) + stall
+
+
 def best_of(request: Request, plans: list[Planned]) -> Planned:
     """Of the plans that fit, the cheapest; if none does, the smallest."""
-    budget = target_bytes(request)
-
-    def standing(planned: Planned) -> tuple[int, float]:
-        plan = planned.plan
-        on_arena = request.budget_on == "arena"
-        counted = plan.peak_bytes if on_arena else live_bytes(request, plan.unplaced)
-        stall = verify(request.trace, plan).stall_cost if plan.transfers else 0
-        return max(counted, budget), request.trace.ops.cost[plan.schedule].sum(dtype=float) + stall
-
-    return min(plans, key=standing)
+    return min(plans, key=partial(standing, request))
 
 
 def fit(request: Request, within: Callable[[int], ScheduleLike], tries: int = 6) -> Planned:
@@ -67,15 +65,17 @@ def fit(request: Request, within: Callable[[int], ScheduleLike], tries: int = 6)
     Once one fits, the remaining tries look between it and the last that did not.
     `within` may overshoot the limit, or raise BudgetError.
     """
-    aimed = with_target(request)
-    budget, deadline = target_bytes(aimed), Deadline(aimed)
+    deadline = Deadline(request)
+    aimed = deadline.until()
+    budget = target_bytes(aimed)
     if request.budget_on == "live":
         best = pack_schedule(aimed, within(budget), effort=0)
     else:
         best = best_of(aimed, _tighten(deadline, budget, within, tries))
         schedule = best.plan.unplaced
         if live_bytes(aimed, schedule) <= budget < best.plan.peak_bytes:
-            best = pack_schedule(deadline.until(), schedule, _LAST_PACK_EFFORT)
+            repacked = pack_schedule(deadline.until(), schedule, _LAST_PACK_EFFORT)
+            best = best_of(aimed, [repacked, best])
     return Planned(best.plan, target_bytes=budget if request.budget is None else None)
 
 

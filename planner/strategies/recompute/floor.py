@@ -24,8 +24,15 @@ def scheduler_for(request: Request) -> Scheduler:
 
 
 def memory_floor(request: Request) -> Floor:
-    """No plan is smaller: sources, one operator's operands, and what cannot be remade."""
+    """No plan in the recorded order without transfers is smaller: it holds the sources, one
+    operator's operands, and what cannot be remade.
+    """
     return Floor(*scheduler_for(request).floor())
+
+
+def operand_floor(request: Request) -> Floor:
+    """No plan of any kind is smaller: it holds the sources and one operator's operands."""
+    return Floor(*scheduler_for(request).operand_floor())
 
 
 def target_bytes(request: Request) -> int:
@@ -45,12 +52,15 @@ def moment(request: Request, op: int) -> str:
     return f"operator {op} ({quote(ops.names[op])}{module}{line})"
 
 
-def explain_miss(request: Request) -> str:
-    """Whether a budget that was not met is proved impossible, or only not found."""
-    floor = memory_floor(request)
+def explain_miss(request: Request, reorders: bool = False) -> str:
+    """Whether a budget that was not met is proved impossible, and for which plans."""
+    floor, general = memory_floor(request), operand_floor(request)
+    plans = "every plan"
+    if reorders or general.bytes >= floor.bytes:
+        floor = general
+    else:
+        plans = "every plan in the recorded order without offloading"
     least = format_bytes(floor.bytes)
-    if target_bytes(request) < floor.bytes:
-        return (
-            f"proved impossible: every plan holds at least {least} at {moment(request, floor.op)}"
-        )
-    return f"a plan that fits was not found, but one may exist (the floor is {least})"
+    if target_bytes(request) >= floor.bytes:
+        return f"a plan that fits was not found, but one may exist (the floor is {least})"
+    return f"proved impossible: {plans} holds at least {least} at {moment(request, floor.op)}"

@@ -8,9 +8,10 @@ import msgspec
 from planner.core.columns import Column
 from planner.core.errors import NotApplicableError
 from planner.strategies.options import Options
+from planner.strategies.placement.pack import pack_schedule
 from planner.strategies.recompute.checkpoint import CheckpointOptions, plan_checkpoints
 from planner.strategies.recompute.dtr import DtrOptions, plan_evictions
-from planner.strategies.recompute.fitting import Deadline, best_of, fit, with_target
+from planner.strategies.recompute.fitting import Deadline, best_of, fit
 from planner.strategies.recompute.floor import scheduler_for, target_bytes
 from planner.strategies.reuse import once
 from planner.strategies.strategy import Planned, Request, Strategy
@@ -41,8 +42,9 @@ def plan_remat(request: Request, options: RematOptions) -> Planned:
 
 
 def _search(request: Request, options: RematOptions) -> Planned:
-    aimed = with_target(request)
-    budget, deadline, scheduler = target_bytes(aimed), Deadline(aimed), scheduler_for(aimed)
+    deadline = Deadline(request)
+    aimed = deadline.until()
+    budget, scheduler = target_bytes(aimed), scheduler_for(aimed)
     plans = _rivals(deadline)
     starts = [planned.plan.schedule for planned in plans]
     seconds = deadline.seconds_until(_SEARCH_DONE) or 0
@@ -54,7 +56,10 @@ def _search(request: Request, options: RematOptions) -> Planned:
         effort, seconds = options.effort * _ADJUSTMENT_EFFORT, deadline.seconds_until() or 0
         return scheduler.adjust(limit, best, effort, seconds, options.seed + limit)
 
-    plans.insert(0, fit(deadline.until(), within, 1 + _ADJUSTMENTS))
+    try:
+        plans.insert(0, fit(deadline.until(), within, 1 + _ADJUSTMENTS))
+    except NotApplicableError:  # its schedule made two fixed offsets clash, which another may not
+        plans = plans or [pack_schedule(deadline.until())]
     plan = best_of(aimed, plans).plan
     return Planned(plan, target_bytes=budget if request.budget is None else None)
 

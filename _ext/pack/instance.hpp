@@ -25,12 +25,12 @@ struct Rule {
   bool operator==(const Rule&) const = default;
 };
 
-struct Puzzle {
+struct Instance {
   std::vector<Box> boxes;   // by start, and then longest and largest first
   std::vector<Rule> rules;  // one for each box, or none if no box has one
   i32 columns = 0;
 
-  bool operator==(const Puzzle&) const = default;
+  bool operator==(const Instance&) const = default;
 
   i32 count() const { return static_cast<i32>(boxes.size()); }
   bool constrained() const { return !rules.empty(); }
@@ -41,9 +41,9 @@ struct Puzzle {
   i64 top(const Offsets& offsets) const;
 };
 
-// A puzzle, and how it maps back to the rows that it was made from.
+// An instance, and how it maps back to the rows that it was made from.
 struct Compressed {
-  Puzzle puzzle;
+  Instance instance;
   std::vector<i32> rows;  // one for each box; an empty row has no box
   i64 unit = 1;           // the bytes in one unit of size or offset
 
@@ -53,6 +53,6 @@ struct Compressed {
 // A column opens only at a birth that follows a death, which leaves every conflict as it was.
 // Sizes are divided by their greatest common divisor.
 Compressed compress(const Problem& problem);
-Compressed compress(const Puzzle& puzzle, const std::vector<bool>& chosen);
+Compressed compress(const Instance& instance, const std::vector<bool>& chosen);
 
 }  // namespace planner::packing

@@ -3,13 +3,14 @@
 
 #include <optional>
 
+#include "pack/instance.hpp"
 #include "pack/meter.hpp"
-#include "pack/puzzle.hpp"
 
 namespace planner::packing {
 
 // Stacks at the bottom every box that lives for most of the time, such as optimizer state, and
 // packs the rest above. Gives nothing unless that leaves `goal` within reach and splits the rest.
-std::optional<Offsets> pack_on_footing(const Puzzle& puzzle, i64 goal, i64 work, Meter& meter);
+std::optional<Offsets> pack_above_long_lived(const Instance& instance, i64 goal, i64 work,
+                                             Meter& meter);
 
 }  // namespace planner::packing

@@ -1,4 +1,4 @@
-#include "pack/puzzle.hpp"
+#include "pack/instance.hpp"
 
 #include <algorithm>
 #include <numeric>
@@ -74,7 +74,7 @@ i64 common_unit(const Problem& problem, const std::vector<i32>& rows) {
 
 }  // namespace
 
-std::vector<i64> Puzzle::loads() const {
+std::vector<i64> Instance::loads() const {
   std::vector<i64> load(columns + 1);
   for (const Box& box : boxes) {
     load[box.start] += box.size;
@@ -85,7 +85,7 @@ std::vector<i64> Puzzle::loads() const {
   return load;
 }
 
-i64 Puzzle::lower_bound() const {
+i64 Instance::lower_bound() const {
   i64 bound = boxes.empty() ? 0 : std::ranges::max(loads());
   for (i32 box = 0; box < std::ssize(rules); ++box) {
     bound = std::max(bound, rules[box].fixed + boxes[box].size);
@@ -93,7 +93,7 @@ i64 Puzzle::lower_bound() const {
   return bound;
 }
 
-i64 Puzzle::top(const Offsets& offsets) const {
+i64 Instance::top(const Offsets& offsets) const {
   i64 highest = 0;
   for (i32 box = 0; box < count(); ++box) {
     highest = std::max(highest, offsets[box] + boxes[box].size);
@@ -111,32 +111,32 @@ Compressed compress(const Problem& problem) {
   poll_interrupt();
 
   Compressed result;
-  auto& [puzzle, rows, unit] = result;
+  auto& [instance, rows, unit] = result;
   rows.resize(entries.size());
   std::ranges::transform(entries, rows.begin(), &Entry::row);
   unit = common_unit(problem, rows);
-  puzzle.boxes.reserve(entries.size());
+  instance.boxes.reserve(entries.size());
   for (const auto& [box, row] : entries) {
     const i64 fixed = problem.offset[row], alignment = problem.alignment[row];
     if (fixed != kNone || alignment > unit) {
-      puzzle.rules.resize(entries.size());
-      puzzle.rules[puzzle.count()] = {fixed == kNone ? kNone : fixed / unit,
-                                      std::max<i64>(alignment / unit, 1)};
+      instance.rules.resize(entries.size());
+      instance.rules[instance.count()] = {fixed == kNone ? kNone : fixed / unit,
+                                          std::max<i64>(alignment / unit, 1)};
     }
-    puzzle.boxes.push_back({box.start, box.end, box.size / unit});
-    puzzle.columns = std::max(puzzle.columns, box.end);
+    instance.boxes.push_back({box.start, box.end, box.size / unit});
+    instance.columns = std::max(instance.columns, box.end);
   }
   return result;
 }
 
-Compressed compress(const Puzzle& puzzle, const std::vector<bool>& chosen) {
+Compressed compress(const Instance& instance, const std::vector<bool>& chosen) {
   Blocks blocks;
-  for (i32 box = 0; box < puzzle.count(); ++box) {
-    blocks.start.push_back(puzzle.boxes[box].start);
-    blocks.end.push_back(puzzle.boxes[box].end);
-    blocks.size.push_back(chosen[box] ? puzzle.boxes[box].size : 0);
-    blocks.offset.push_back(puzzle.rule(box).fixed);
-    blocks.alignment.push_back(puzzle.rule(box).alignment);
+  for (i32 box = 0; box < instance.count(); ++box) {
+    blocks.start.push_back(instance.boxes[box].start);
+    blocks.end.push_back(instance.boxes[box].end);
+    blocks.size.push_back(chosen[box] ? instance.boxes[box].size : 0);
+    blocks.offset.push_back(instance.rule(box).fixed);
+    blocks.alignment.push_back(instance.rule(box).alignment);
   }
   return compress(blocks.problem());
 }

@@ -1,4 +1,4 @@
-#include "pack/ladder.hpp"
+#include "pack/capacities.hpp"
 
 #include <algorithm>
 #include <bit>
@@ -7,7 +7,7 @@
 namespace planner::packing {
 namespace {
 
-// Each rung takes the gap between the arena and the goal, halved this often, off the arena.
+// Each run takes the gap between the arena and the goal, halved this often, off the arena.
 // The last asks for one unit less than the arena, which can prove that arena optimal.
 constexpr int kHalvings[] = {0, 1, 0, 1, 0, 2, 0, 62};
 
@@ -19,16 +19,16 @@ i64 luby(u64 index) {
 
 }  // namespace
 
-void Ladder::improve(Layout& best, i64 goal, i64 limit) {
+void CapacitySearch::improve(Layout& best, i64 goal, i64 limit) {
   const u64 round = runs_ / std::size(kHalvings) + 1;
   int halvings = kHalvings[runs_++ % std::size(kHalvings)];
   // One unit above a capacity that was refuted is no more likely to fit.
   if (halvings == 0 && goal == refuted_goal_) halvings = 1;
   const i64 capacity = best.arena - std::max<i64>((best.arena - goal) >> halvings, 1);
-  const i64 conflicts = luby(round) * (8 + puzzle_.count() / 32);
+  const i64 conflicts = luby(round) * (8 + instance_.count() / 32);
   switch (search_.run({capacity, best.arena - 1, conflicts}, limit)) {
     case Search::Verdict::kPacked:
-      best.keep_if_smaller(puzzle_, search_.offsets());
+      best.keep_if_smaller(instance_, search_.offsets());
       break;
     case Search::Verdict::kImpossible:
       best.lower_bound = refuted_goal_ = capacity + 1;

@@ -7,9 +7,9 @@
 
 namespace planner {
 
-class Dice {
+class Random {
  public:
-  explicit Dice(u64 seed) : state_(seed) {}
+  explicit Random(u64 seed) : state_(seed) {}
 
   // SplitMix64.
   u64 bits() {
