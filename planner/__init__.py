@@ -18,6 +18,7 @@ from planner.core.trace import Trace
 from planner.core.verify import verify
 from planner.execution.cupy_allocator import PlanDepartureWarning, PlannedAllocator
 from planner.execution.lean_step import optimize
+from planner.execution.pytorch.compile import compile
 from planner.execution.replay.replaying import replay
 from planner.execution.tensor_pool.pool import TensorPool
 from planner.formats.loading import load
@@ -51,6 +52,7 @@ __all__ = [
     "TensorPool",
     "Trace",
     "apply_passes",
+    "compile",
     "diff",
     "evaluate",
     "explain",

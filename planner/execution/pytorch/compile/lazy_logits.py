@@ -1,0 +1,124 @@
+"""The logits that a model returns when its head is split. They are computed if they are read."""
+
+import weakref
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from planner.pytorch_internals.compiler import (
+    tensor_without_data,
+    tree_map,
+    version_of,
+    without_torch_function,
+)
+
+_DESCRIBING = frozenset(
+    {"shape", "size", "dim", "ndim", "numel", "__len__", "__hash__", "dtype", "device", "layout"}
+    | {"is_cuda", "is_cpu", "is_meta", "is_sparse", "is_nested", "is_floating_point", "is_leaf"}
+    | {"grad_fn", "grad", "element_size", "nbytes"}
+)
+# Accelerate and DistributedDataParallel do these to every result.
+_DEFERRED = ("float", "clone", "contiguous", "detach")
+
+
+class _Recipe:
+    def __init__(
+        self, function: Callable[..., Any], operands: list[Any], on_use: Callable[[], None]
+    ) -> None:
+        self._function, self._operands, self._on_use = function, operands, on_use
+        self._versions = self._present_versions()
+        _pending().add(self)
+
+    def __call__(self) -> torch.Tensor:
+        if self._present_versions() != self._versions:
+            raise RuntimeError(
+                "planner.compile split the loss head, so these logits were never computed, and "
+                "the weights have changed since. Read them earlier, or pass split=False"
+            )
+        self._on_use()
+        return self._function(*self._operands)  # type: ignore[no-any-return]
+
+    def copy_weights(self) -> None:
+        self._operands = [
+            value.detach().clone() if _is_trained(value) else value for value in self._operands
+        ]
+        self._versions = self._present_versions()
+
+    def _present_versions(self) -> list[int]:
+        return [version_of(value) for value in self._operands if isinstance(value, torch.Tensor)]
+
+
+def _is_trained(value: Any) -> bool:
+    return isinstance(value, torch.nn.Parameter) and value.requires_grad
+
+
+@cache
+def _pending() -> weakref.WeakSet[_Recipe]:
+    """Logits that are still held when an optimizer steps get a copy of the old weights."""
+    recipes: weakref.WeakSet[_Recipe] = weakref.WeakSet()
+
+    def before_step(*_: Any) -> None:
+        while recipes:
+            recipes.pop().copy_weights()
+
+    register_optimizer_step_pre_hook(before_step)
+    return recipes
+
+
+class LazyLogits(torch.Tensor):
+    _make: Callable[[], torch.Tensor] | None
+    _value: torch.Tensor
+    _trains: bool
+
+    @classmethod
+    def of(
+        cls, function: Callable[..., Any], operands: list[Any], on_use: Callable[[], None]
+    ) -> "LazyLogits":
+        tensors = [value for value in operands if isinstance(value, torch.Tensor)]
+        with torch.no_grad():
+            like = function(*(v.to("meta") if isinstance(v, torch.Tensor) else v for v in operands))
+        return cls._new(_Recipe(function, operands, on_use), like, tensors[0].device, True)
+
+    @classmethod
+    def _new(cls, make: Any, like: torch.Tensor, device: torch.device, trains: bool) -> Any:
+        lazy = tensor_without_data(cls, like.shape, dtype=like.dtype, device=device)
+        lazy._make, lazy._trains = make, trains
+        return lazy
+
+    def _computed(self) -> torch.Tensor:
+        if self._make is not None:
+            with torch.enable_grad(), torch.autocast(self.device.type, enabled=False):  # type: ignore[no-untyped-call]
+                self._value, self._make = self._make(), None
+        return self._value
+
+    @classmethod
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        if name == "__get__":  # a property
+            name = func.__self__.__name__
+        if name == "requires_grad":
+            return args[0]._trains
+        if name in _DESCRIBING:
+            with without_torch_function():
+                return func(*args, **kwargs)
+        if name in _DEFERRED and len(args) == 1 and not kwargs and args[0]._make is not None:
+            [lazy] = args
+            like = func(torch.empty(lazy.shape, dtype=lazy.dtype, device="meta"))
+            make = partial(lambda source: func(source._computed()), lazy)
+            return cls._new(make, like, lazy.device, lazy._trains and name != "detach")
+        return cls._on_values(func, args, kwargs)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        return cls._on_values(func, args, kwargs or {})
+
+    @classmethod
+    def _on_values(cls, func: Any, args: Any, kwargs: Any) -> Any:
+        args, kwargs = tree_map(
+            lambda v: v._computed() if isinstance(v, cls) else v, (args, kwargs)
+        )
+        return func(*args, **kwargs)

@@ -1,0 +1,470 @@
+"""From the Python code that a back end generated to steps, by running it on fake tensors."""
+
+import ast
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+
+from planner.core import aten
+from planner.core.errors import InputError, quote
+from planner.core.roofline import estimate_ns
+from planner.execution.pytorch.compile import workspaces
+from planner.execution.pytorch.compile.program import Step, Value
+from planner.execution.pytorch.compile.tensors import allocated_bytes
+from planner.pytorch_internals.compiler import DEPENDS_ON_DATA, Code, tree_leaves
+from planner.pytorch_internals.dispatch import DispatchMode, OpOverload, storage_key
+from planner.recording.pytorch.operators import describe, tensors_in
+
+_STORAGE = re.compile(r"\b_s(\d+)\b")
+_KERNEL_HEAD = re.compile(r"(?:void\s+kernel|def \w+)\(([^)]*)\)")
+_CHECKS = ("assert_size_stride", "assert_alignment")
+_CPU_FLOPS_PER_NS, _CPU_BYTES_PER_NS, _CPU_CALL_NS = 20, 10, 1000  # about one core
+
+Template = str | tuple["Template", ...]  # an expression in which `_s7` stands for storage 7
+
+
+@dataclass
+class _Storage:
+    value: str  # the variable that holds its present contents
+    is_input: bool = False
+    allocation: str | None = None  # the expression that allocates it, until a step has used it
+
+
+@dataclass
+class _Effects:
+    """What one statement did."""
+
+    name: str = ""
+    computes: bool = False
+    written: list[torch.Tensor] = field(default_factory=list)
+    moved_bytes: int = 0
+    flops: int = 0
+    once: bool = False
+    random: bool = False
+    probes: list[workspaces.Probe] = field(default_factory=list)
+
+    def note(self, name: str, tensors: Sequence[torch.Tensor]) -> None:
+        self.name, self.computes = name, True
+        self.moved_bytes += sum(min(t.nbytes, t.untyped_storage().nbytes()) for t in tensors)
+
+
+class _Listener(DispatchMode):
+    effects = _Effects()
+
+    def __torch_dispatch__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs, effects = kwargs or {}, self.effects
+        result = function(*args, **kwargs)
+        if not isinstance(function, OpOverload):
+            # Checkpointing wraps a random operator in one of these two.
+            if function.__name__ in ("run_and_save_rng_state", "run_with_rng_state"):
+                effects.random = function.__name__ == "run_and_save_rng_state"
+            else:
+                effects.once = True
+            effects.note(function.__name__, tensors_in([*args, result]))
+            return result
+        operator = describe(function)
+        if operator.is_view or operator.is_bookkeeping or operator.name.startswith("sym_"):
+            return result
+        inputs, outputs = tensors_in(args), tensors_in([result])
+        effects.note(operator.name, inputs + outputs)
+        effects.written += operator.written(args, kwargs)
+        effects.random |= operator.is_random(args, kwargs)
+        shapes = [[tensor.shape for tensor in tensors] for tensors in (inputs, outputs)]
+        transposed = bool(operator.argument("transposed", args, kwargs))
+        effects.flops += aten.flops(operator.name, shapes[0], shapes[1], transposed)
+        if (
+            function.namespace == "planner"
+        ):  # the split head: one product, and one for each gradient
+            products = 1 + sum(output.numel() > 0 for output in outputs[1:3])
+            effects.flops += products * 2 * len(inputs[0]) * inputs[1].numel()
+        # Another library's operator may draw random numbers or keep state without saying so.
+        known = function.namespace in ("aten", "prims", "mkl", "mkldnn", "inductor", "planner")
+        effects.once |= not known or operator.argument("generator", args, kwargs) is not None
+        if known:
+            effects.probes.append(workspaces.Probe.of(function, args, kwargs))
+        return result
+
+
+class _Kernel:
+    """Stands in for a generated kernel, whose signature says what it writes."""
+
+    def __init__(self, name: str, source: str, reader: "Reader") -> None:
+        head = _KERNEL_HEAD.search(source)
+        self._name, self._reader = name, reader
+        self._parameters = [text.strip() for text in head[1].split(",")] if head else []
+        self._is_cpp = bool(head and head[0].startswith("void"))
+        mutated = re.search(r"'mutated_arg_names': \[([^]]*)\]", source)
+        self._mutated = mutated[1] if mutated else ""
+
+    def __call__(self, *args: Any, **_: Any) -> None:
+        effects = self._reader.listener.effects
+        effects.note(re.sub(r"_\d+$", "", self._name), tensors_in(args))
+        for at, argument in enumerate(args):
+            if isinstance(argument, torch.Tensor) and self._writes(at, argument):
+                effects.written.append(argument)
+
+    run = __call__
+
+    def _writes(self, at: int, argument: torch.Tensor) -> bool:
+        parameter = self._parameters[at] if at < len(self._parameters) else ""
+        if self._is_cpp:
+            return not parameter.startswith("const")
+        if parameter.startswith(("in_out_ptr", "out_ptr")) or f"'{parameter}'" in self._mutated:
+            return True
+        # A user's own Triton kernel does not say, so assume that it writes all that it may.
+        return not parameter.startswith(("in_ptr", "arg_")) and self._reader.may_write(argument)
+
+
+def _refusal(what: str) -> InputError:
+    return InputError(f"planner.compile cannot plan {what}")
+
+
+class Reader:
+    """Reads the forward code of a graph, and then its backward code. Use it in a fake mode."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device, self.gpu = device, None
+        self.listener = _Listener()
+        self.values: dict[str, Value] = {}
+        self.namespace: dict[str, Any] = {}  # what the steps' code refers to
+        self.updates: dict[int, list[str]] = {}  # the inputs that a step writes, by its place
+        self.random_devices: dict[int, torch.device] = {}
+        self.steps: list[Step] = []
+        self._probes: list[tuple[int, workspaces.Probe]] = []
+        self._storages: list[_Storage] = []
+        self._by_key: dict[int, tuple[int, Any]] = {}  # holding each storage keeps its key unique
+        self._read_only: set[int] = set()
+
+    def new_value(self, value: Value) -> str:
+        name = f"_v{len(self.values)}"
+        self.values[name] = value
+        return name
+
+    def new_input(self, fake: Any, is_input: bool = True) -> tuple[str, Any]:
+        """A storage that the caller provides, as the template and the fake that stand for it."""
+        template = self._new_storage(fake)
+        self._storages[-1].is_input = is_input
+        return template, fake
+
+    def render(self, template: Template) -> str:
+        if isinstance(template, tuple):
+            return f"({''.join(f'{self.render(part)}, ' for part in template)})"
+        return _STORAGE.sub(lambda found: self._storages[int(found[1])].value, template)
+
+    def value_behind(self, fake: Any) -> str | None:
+        storage = self._storage_of(fake) if isinstance(fake, torch.Tensor) else None
+        return storage.value if storage else None
+
+    def may_write(self, tensor: torch.Tensor) -> bool:
+        return storage_key(tensor.untyped_storage()) not in self._read_only
+
+    def read(
+        self, code: Code, prefix: str, arguments: Sequence[tuple[Template, Any]]
+    ) -> list[tuple[Template, Any]]:
+        """Adds the steps of `code`, and gives the template and the fake of each result."""
+        tree = ast.parse(code.source)
+        function = [node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)]
+        entry = next(node for node in function if node.name in ("call", "forward"))
+        body, names = entry.body, [argument.arg for argument in entry.args.args[1:]]
+        if entry.name == "call":  # Inductor's, which begins by unpacking a list
+            header = body[0].targets[0].elts if arguments else []  # type: ignore[attr-defined]
+            body, names = body[2 if arguments else 0 :], [name.id for name in header]
+        self._code, self._prefix = code, prefix
+        self._templates = {
+            name: template for name, (template, _) in zip(names, arguments, strict=True)
+        }
+        self._fakes = {name: fake for name, (_, fake) in zip(names, arguments, strict=True)}
+        self._stand_ins = {**code.namespace, **self._stand_ins_for(tree)}
+        self._read_only = {
+            storage_key(fake.untyped_storage())
+            for at, (_, fake) in enumerate(arguments)
+            if isinstance(fake, torch.Tensor) and at not in code.mutated
+        }
+        *statements, returned = self._flattened(body)
+        for statement in statements:
+            self._read_statement(statement)
+        assert isinstance(returned, ast.Return)
+        parts = returned.value.elts if isinstance(returned.value, ast.Tuple | ast.List) else []
+        results = [self._result(part) for part in parts]
+        for template, _ in results:
+            self._allocate_unwritten(template)
+        return results
+
+    def hand_over(self, results: Sequence[Template], renaming: bool, also: Sequence[str]) -> None:
+        """The step that ends a pass. With `renaming`, results get new names, so that a repeat
+        never relies on a tensor that the caller is free to change."""
+        storages = self._storages_in(tuple(results))
+        reads = tuple(dict.fromkeys([*(storage.value for storage in storages), *also]))
+        overwrites = {}
+        for storage in storages:
+            if renaming and not storage.is_input and self.values[storage.value].shape is not None:
+                old, storage.value = storage.value, self.new_value(self.values[storage.value])
+                overwrites[storage.value] = old
+        # A result gains a reference to the backward pass, which must not refer back to it.
+        lines = [f"results = {self.render(tuple(results))}"]
+        lines += [f"{name} = {name}.detach()" for name in overwrites]
+        self.steps.append(
+            Step("return", "\n".join(lines), reads, tuple(overwrites), overwrites, once=True)
+        )
+
+    def measure_workspaces(self) -> None:
+        """Call it outside the fake mode."""
+        sizes = workspaces.measure([probe for _, probe in self._probes], self.device)
+        for (at, _), size in zip(self._probes, sizes, strict=True):
+            if size > self.steps[at].workspace:
+                self.steps[at] = replace(self.steps[at], workspace=size)
+
+    def _stand_ins_for(self, tree: ast.Module) -> dict[str, Any]:
+        def allocator(device: str) -> Any:
+            return lambda shape, strides, dtype: torch.empty_strided(
+                shape,
+                strides,
+                dtype=dtype,
+                device=f"cuda:{self.gpu}" if device == "cuda" else device,
+            )
+
+        stand_ins: dict[str, Any] = {
+            "empty_strided_cpu": allocator("cpu"),
+            "empty_strided_cpu_pinned": allocator("cpu"),
+            "empty_strided_cuda": allocator("cuda"),
+            "reinterpret_tensor": lambda base, shape, strides, offset=0: base.as_strided(
+                shape, strides, base.storage_offset() + offset
+            ),
+            "copy_if_misaligned": lambda tensor: tensor,
+            "get_raw_stream": lambda index: 0,
+        }
+        for node in tree.body:
+            match node:
+                case ast.Assign(
+                    [ast.Name(name)], ast.Call(ast.Attribute(ast.Name("async_compile")))
+                ):
+                    texts = (n.value for n in ast.walk(node) if isinstance(n, ast.Constant))
+                    source = max((text for text in texts if isinstance(text, str)), key=len)
+                    stand_ins[name] = _Kernel(name, source, self)
+        return stand_ins
+
+    def _flattened(self, body: list[ast.stmt]) -> Iterator[ast.stmt]:
+        for statement in body:
+            match statement:
+                case ast.With([ast.withitem(ast.Call(guard, [ast.Constant(int(index))]))]) if (
+                    ast.unparse(guard).endswith("cuda._DeviceGuard")
+                ):
+                    if self.gpu not in (None, index):
+                        raise _refusal("a graph that runs on several GPUs")
+                    self.gpu = index
+                    yield from self._flattened(statement.body)
+                case ast.Delete() | ast.Pass() | ast.Assign(value=ast.Constant(None)):
+                    pass  # frees, which the plan decides anew
+                case ast.Expr(ast.Call(ast.Attribute(attr="set_device"))):
+                    pass
+                case ast.Assign([ast.Name()]) | ast.Expr() | ast.Return() | ast.Assert():
+                    yield statement
+                case ast.If(body=[ast.Raise()], orelse=[]):
+                    yield statement
+                case _:
+                    line = ast.unparse(statement).partition("\n")[0]
+                    raise _refusal(
+                        f"a graph with control flow or streams of its own: {quote(line)}"
+                    )
+
+    def _run(self, node: ast.expr | ast.stmt) -> tuple[Any, _Effects]:
+        self.listener.effects = effects = _Effects()
+        is_expression = isinstance(node, ast.expr)
+        tree: Any = ast.Expression(node) if is_expression else ast.Module([node], [])  # type: ignore[arg-type, list-item]
+        code = compile(tree, "<compiled graph>", "eval" if is_expression else "exec")
+        try:
+            with self.listener:
+                return eval(code, self._stand_ins, self._fakes), effects
+        except DEPENDS_ON_DATA:
+            raise _refusal(
+                f"a graph whose sizes depend on data, as at {quote(ast.unparse(node))}. Let the "
+                "graph break there: leave fullgraph off, and Dynamo's capture_scalar_outputs and "
+                "capture_dynamic_output_shape_ops"
+            ) from None
+
+    def _template_of(self, node: ast.AST) -> Template:
+        """It edits the node, so run that first."""
+        match node:
+            case ast.Name(name) if name in self._templates:
+                return self._templates[name]
+            case ast.Subscript(ast.Name(name), ast.Constant(int(at))) if isinstance(
+                self._templates.get(name), tuple
+            ):
+                return self._templates[name][at]
+        for child in ast.walk(node):
+            if not isinstance(child, ast.Name):
+                continue
+            if child.id in self._templates:
+                child.id = f"({_text(self._templates[child.id])})"
+            elif child.id in self._code.namespace:
+                self.namespace[self._prefix + child.id] = self._code.namespace[child.id]
+                child.id = self._prefix + child.id
+        return ast.unparse(node)
+
+    def _result(self, node: ast.expr) -> tuple[Template, Any]:
+        fake, _ = self._run(node)
+        return self._template_of(node), fake
+
+    def _read_statement(self, statement: ast.stmt) -> None:
+        match statement:
+            case ast.Expr(ast.Call(ast.Name(name))) if name in _CHECKS:
+                self._add_check(self._template_of(statement))
+            case ast.Assign([ast.Name(name)], expression):
+                fake, effects = self._run(expression)
+                allocates = isinstance(expression, ast.Call) and _is_allocation(expression)
+                operands = self._operands(expression)
+                template = self._template_of(expression)
+                if allocates:
+                    allocation, template = _text(template), self._new_storage(fake)
+                    self._storages[-1].allocation = allocation
+                elif effects.computes or self._describes_a_tensor(template, fake, expression):
+                    template = self._add_step(_text(template), effects, fake, operands)
+                self._templates[name], self._fakes[name] = template, fake
+            case _:
+                node = statement.value if isinstance(statement, ast.Expr) else statement
+                _, effects = self._run(node)
+                self._add_step(_text(self._template_of(node)), effects, None, {})
+
+    def _operands(self, expression: ast.expr) -> dict[int, Template]:
+        """The tensors that an expression names, by their storages."""
+        names = [node.id for node in ast.walk(expression) if isinstance(node, ast.Name)]
+        return {
+            storage_key(self._fakes[name].untyped_storage()): self._templates[name]
+            for name in reversed(names)
+            if isinstance(self._fakes.get(name), torch.Tensor)
+        }
+
+    def _describes_a_tensor(self, template: Template, fake: Any, expression: ast.expr) -> bool:
+        """As a size does. It becomes a value of its own, or it would keep the tensor alive."""
+        is_plain = isinstance(expression, ast.Call) and not tensors_in([fake])
+        return is_plain and any(
+            self.values[storage.value].shape is not None for storage in self._storages_in(template)
+        )
+
+    def _add_check(self, template: Template) -> None:
+        """Keeps Inductor's checks that a library's kernel gave what the next ones expect."""
+        values = {storage.value for storage in self._storages_in(template)}
+        made = {name for name in values if self.values[name].shape is not None}
+        if self.steps and made and made <= set(self.steps[-1].makes):
+            last = self.steps[-1]
+            reads = tuple(dict.fromkeys([*last.reads, *sorted(values - set(last.makes))]))
+            self.steps[-1] = replace(
+                last, code=f"{last.code}\n{self.render(template)}", reads=reads
+            )
+
+    def _add_step(
+        self, text: str, effects: _Effects, result: Any, operands: dict[int, Template]
+    ) -> Template:
+        storages = self._storages_in(text)
+        fresh = [storage for storage in storages if storage.allocation]
+        lines, reads = [], [s.value for s in storages if not s.allocation]
+        for storage in fresh:
+            reads += [size.value for size in self._storages_in(storage.allocation or "")]
+            lines.append(f"{storage.value} = {self.render(storage.allocation or '')}")
+        makes, overwrites, updates = [storage.value for storage in fresh], {}, []
+        written = {id(s): s for s in map(self._storage_of, effects.written) if s}
+        for storage in written.values():
+            if storage.is_input:
+                updates.append(storage.value)
+            elif not storage.allocation:
+                old, storage.value = storage.value, self.new_value(self.values[storage.value])
+                overwrites[storage.value] = old
+        for storage in fresh:
+            storage.allocation = None
+        makes += overwrites
+
+        def bind(part: Any, path: str) -> Template:
+            if part is None:
+                return "None"
+            if isinstance(part, tuple | list):
+                return tuple(bind(inner, f"{path}[{at}]") for at, inner in enumerate(part))
+            key = storage_key(part.untyped_storage()) if isinstance(part, torch.Tensor) else None
+            if key in operands:  # an operator that works in place returns its operand
+                return operands[key]
+            template = self._new_storage(part)
+            makes.append(self._storages[-1].value)
+            lines.append(f"{makes[-1]} = {path}")
+            return template
+
+        call = self.render(text)
+        if isinstance(result, tuple | list):
+            lines.append(f"parts = {call}")
+            template = bind(result, "parts")
+            lines.append("del parts")
+        else:
+            before = len(lines)
+            template = bind(result, call)
+            if len(lines) == before:
+                lines.append(call)
+
+        at = len(self.steps)
+        self._probes += [(at, probe) for probe in effects.probes]
+        if updates:
+            self.updates[at] = updates
+        if effects.random:
+            drawn = tensors_in([*tree_leaves(result), *effects.written])
+            self.random_devices[at] = drawn[-1].device if drawn else self.device
+        makes_tensors = any(self.values[name].shape is not None for name in makes)
+        step = Step(
+            effects.name or "size",
+            "\n".join(lines),
+            tuple(dict.fromkeys(reads)),
+            tuple(makes),
+            overwrites,
+            cost=self._cost(effects) if effects.computes else 0,
+            flops=effects.flops,
+            once=effects.once or not makes_tensors,
+            random=effects.random,
+        )
+        self.steps.append(step)
+        return template
+
+    def _allocate_unwritten(self, template: Template) -> None:
+        for at in map(int, _STORAGE.findall(_text(template))):
+            if self._storages[at].allocation:
+                self._add_step(f"_s{at}", _Effects("empty"), None, {})
+
+    def _cost(self, effects: _Effects) -> int:
+        if self.device.type != "cpu":
+            return estimate_ns(effects.flops, effects.moved_bytes)
+        moving = effects.moved_bytes // _CPU_BYTES_PER_NS
+        return _CPU_CALL_NS + effects.flops // _CPU_FLOPS_PER_NS + moving
+
+    def _new_storage(self, fake: Any) -> str:
+        value = Value()
+        if isinstance(fake, torch.Tensor):
+            memory = fake.untyped_storage()
+            is_new = storage_key(memory) not in self._by_key
+            size = allocated_bytes(fake, self.device) if is_new else 0
+            value = Value(size, tuple(fake.shape), str(fake.dtype).removeprefix("torch."))
+            self._by_key.setdefault(storage_key(memory), (len(self._storages), memory))
+        self._storages.append(_Storage(self.new_value(value)))
+        return f"_s{len(self._storages) - 1}"
+
+    def _storage_of(self, tensor: torch.Tensor) -> _Storage | None:
+        found = self._by_key.get(storage_key(tensor.untyped_storage()))
+        return self._storages[found[0]] if found else None
+
+    def _storages_in(self, template: Template) -> list[_Storage]:
+        return [self._storages[int(at)] for at in dict.fromkeys(_STORAGE.findall(_text(template)))]
+
+
+def _text(template: Template) -> str:
+    if isinstance(template, str):
+        return template
+    return f"({''.join(f'{_text(part)}, ' for part in template)})"
+
+
+def _is_allocation(call: ast.Call) -> bool:
+    """`empty_strided_cuda(...)`, which `.as_strided(...)` follows where the buffer is padded."""
+    match call.func:
+        case ast.Name(name):
+            return name.startswith("empty_strided")
+        case ast.Attribute(ast.Call() as inner, "as_strided"):
+            return _is_allocation(inner)
+    return False

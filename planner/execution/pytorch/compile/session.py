@@ -1,0 +1,212 @@
+"""What one compiled function remembers between calls: its budget, and the plans that it has."""
+
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from planner.core.budget import Budget
+from planner.core.errors import BudgetError
+from planner.execution.pytorch.compile import holdings
+from planner.execution.pytorch.compile.ledger import Account, Ledger
+from planner.execution.pytorch.compile.planning import Link, Plans, Room, Solution
+from planner.execution.pytorch.compile.program import Program
+
+_MOST_ACCOUNTS = 64
+_TOLERANCE = 0.005  # of the budget, by which eager code may exceed what was planned for
+# cuBLAS takes up to 32 MiB for each of the two passes when they first run, and keeps it.
+_LIBRARY_BYTES = 66 * 2**20
+# A split changes the rounding, so it has to earn its place.
+_DEAR_OVERHEAD, _LARGE_LOGITS = 0.10, 0.10
+
+
+class SplitWanted(Exception):  # noqa: N818
+    """The call is to start again, with its loss head split."""
+
+
+@dataclass(frozen=True)
+class Start:
+    """The memory at the start of a call."""
+
+    device: torch.device
+    held: int
+    accumulating: bool
+    counted: frozenset[int] = frozenset()  # the tensors that were reached, by identity
+
+
+@dataclass(frozen=True)
+class Outcome:
+    solution: Solution
+    room: Room
+    plain_bytes: int
+    overhead: float
+
+
+class Session:
+    def __init__(
+        self,
+        budget: Budget | None,
+        optimizer: holdings.OptimizerLike | None,
+        link: Link,
+        split: bool | None,
+    ) -> None:
+        self._budget, self._optimizer, self._link = budget, optimizer, link
+        if isinstance(optimizer, type):  # the caller has none yet, as with Trainer
+            hook = register_optimizer_step_post_hook(partial(_note_step, weakref.ref(self)))
+            weakref.finalize(self, hook.remove)
+        self.splitting = bool(split)
+        self._chooses_split = split is None
+        self.loss_is_apart = False  # a graph break that splitting avoids comes before the loss
+        self.expected: dict[Program, Plans] = {}  # by the first graph of the call
+        self.planned: weakref.WeakSet[Program] = weakref.WeakSet()
+        self.outcome: Outcome | None = None
+        self.roots: Any = ()  # from which the function's own tensors can be reached
+        self._plans: dict[Account, Plans] = {}
+        self._reached: list[weakref.ref[torch.Tensor]] = []
+        self._unreached: list[weakref.ref[torch.Tensor]] = []  # read by the last call all the same
+        self._device = torch.device("cpu")
+        self._state_bytes: int | None = None
+        self._highest_plain = 0
+        self._saw_loss = self._can_do_unsplit = False
+        self._unsplit: tuple[int, int] | None = None  # a plain peak and cost from before the split
+        self._scales = 1.0, 1.0  # from the split call's plain peak and cost to the unsplit one's
+
+    @property
+    def may_split(self) -> bool:
+        return self._chooses_split and self._saw_loss and not self.splitting
+
+    @property
+    def may_restart(self) -> bool:
+        return self._chooses_split and not self.splitting
+
+    @property
+    def tolerance(self) -> int:
+        return int(self.outcome.room.budget * _TOLERANCE) if self.outcome else 0
+
+    def start(self, *arguments: Any) -> Start:
+        if self._device.type == "cpu" or not self.outcome:
+            found = holdings.reachable(self.roots, arguments)
+            tensors = [value for value in found if isinstance(value, torch.Tensor)]
+            if not self.outcome:
+                self.loss_is_apart = any(map(holdings.warns_before_loss, found))
+            self._reached = [weakref.ref(tensor) for tensor in tensors]
+            self._device = holdings.main_device(tensors + _living(self._unreached))
+        tensors, device = _living(self._reached + self._unreached), self._device
+        weights = [tensor for tensor in tensors if tensor.requires_grad and tensor.is_leaf]
+        state = holdings.reachable(self._optimizer)
+        if device.type == "cpu":
+            held = holdings.bytes_with_gradients(tensors + state, device)
+        else:
+            held = torch.cuda.memory_allocated(device) + (0 if self.outcome else _LIBRARY_BYTES)
+        held += self._state_to_come(weights, state, device)
+        accumulating = all(weight.grad is not None for weight in weights)
+        return Start(device, held, accumulating, frozenset(map(id, _living(self._reached))))
+
+    def with_older(self, start: Start, older: Sequence[torch.Tensor]) -> Start:
+        """Counts the tensors that the call read and that could not be found beforehand."""
+        if start.device.type != "cpu":
+            return start
+        before = _living(self._reached + self._unreached)
+        unreached = [tensor for tensor in older if id(tensor) not in start.counted]
+        self._unreached = [weakref.ref(tensor) for tensor in unreached]
+        if not unreached:
+            return start
+        sizes = [
+            holdings.bytes_with_gradients(t, start.device) for t in (before, before + unreached)
+        ]
+        return replace(start, held=start.held + sizes[1] - sizes[0])
+
+    def plans_for(self, account: Account) -> Plans:
+        self._plans[account] = self._plans.pop(account, None) or Plans(account, self._link)
+        if len(self._plans) > _MOST_ACCOUNTS:
+            oldest = self._plans.pop(next(iter(self._plans)))
+            self.expected = {first: p for first, p in self.expected.items() if p is not oldest}
+        return self._plans[account]
+
+    def room(self, plans: Plans, start: Start) -> Room:
+        """A share is of the highest plain peak so far, so a short batch is not held to less."""
+        if self._budget is None:
+            self._budget = Budget.parse(holdings.capacity(start.device))
+        self._highest_plain = max(self._highest_plain, self._plain_bytes(plans, start))
+        return Room(self._budget.bytes_of(self._highest_plain), start.held, start.accumulating)
+
+    def adopt(self, plans: Plans, start: Start) -> Solution:
+        room = self.room(plans, start)
+        solution = plans.best(room)
+        self.planned.update(entry.program for entry in plans.account.entries)
+        if plans.account.entries:
+            self.expected[plans.account.entries[0].program] = plans
+        cost = plans.plain(start.accumulating).cost
+        overhead = (cost + solution.added_cost) / max(cost * self._scales[1], 1) - 1
+        self.outcome = Outcome(solution, room, self._plain_bytes(plans, start), max(overhead, 0))
+        return solution
+
+    def consider_split(
+        self, start: Start, ledger: Ledger, program: Program, args: Sequence[Any], logits_bytes: int
+    ) -> None:
+        """Raises SplitWanted, before the graph runs, if its logits are in the way."""
+        if not self._chooses_split or self.splitting or not program.backward:
+            return
+        is_share = self._budget is not None and self._budget.is_share
+        if not logits_bytes and (is_share or not self.loss_is_apart):
+            return
+        self._saw_loss, self._can_do_unsplit = True, False
+        plans = self.plans_for(ledger.preview(program, args))
+        room, plain = self.room(plans, start), plans.plain(start.accumulating)
+        if not logits_bytes:  # they are this graph's result, and the loss is the next graph
+            serves = ledger.live_bytes + program.lean.forward[0].workspace <= room.free
+        elif plans.floor(room) > room.budget:
+            serves = False
+        else:
+            try:
+                is_cheap = plans.best(room).added_cost <= _DEAR_OVERHEAD * plain.cost
+                is_small = logits_bytes < _LARGE_LOGITS * plain.live_bytes
+                self._can_do_unsplit = plans.lean(room).needed <= room.free
+                serves = is_cheap or is_small
+            except BudgetError:
+                serves = False
+        if not serves:
+            self._unsplit = plain.live_bytes, plain.cost
+            raise SplitWanted
+
+    def note_step(self, optimizer: torch.optim.Optimizer) -> None:
+        """The first optimizer to step on the weights takes the place of its class."""
+        if isinstance(self._optimizer, type) and optimizer.state:
+            ours = set(map(id, _living(self._reached + self._unreached)))
+            if any(id(weight) in ours for weight in optimizer.state):
+                self._optimizer, self._state_bytes = optimizer, 0
+
+    def stop_splitting(self) -> None:
+        """The caller needs the logits, so a split would only make them twice."""
+        if self._can_do_unsplit:
+            self.splitting = self._chooses_split = False
+            self._scales = 1.0, 1.0
+
+    def _plain_bytes(self, plans: Plans, start: Start) -> int:
+        plain = plans.plain(start.accumulating)
+        if self._unsplit and self.splitting:
+            self._scales = self._unsplit[0] / plain.live_bytes, self._unsplit[1] / plain.cost
+            self._unsplit = None
+        return start.held + int(plain.live_bytes * self._scales[0])
+
+    def _state_to_come(
+        self, weights: list[torch.Tensor], state: list[torch.Tensor], device: torch.device
+    ) -> int:
+        if self._optimizer is None:
+            return 0
+        if self._state_bytes is None:
+            self._state_bytes = holdings.state_bytes(self._optimizer, weights, device)
+        return max(self._state_bytes - sum(tensor.nbytes for tensor in state), 0)
+
+
+def _note_step(session: weakref.ref[Session], optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    if living := session():
+        living.note_step(optimizer)
+
+
+def _living(references: Sequence[weakref.ref[torch.Tensor]]) -> list[torch.Tensor]:
+    return [tensor for reference in references if (tensor := reference()) is not None]
