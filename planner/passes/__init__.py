@@ -7,6 +7,7 @@ from planner.passes.inference import drop_parameter_gradients, forward_only
 from planner.passes.overwriting import in_place
 from planner.passes.registry import PASSES, apply_passes
 from planner.passes.scratch import share_scratch
+from planner.passes.splitting import split
 
 __all__ = [
     "PASSES",
@@ -18,4 +19,5 @@ __all__ = [
     "forward_only",
     "in_place",
     "share_scratch",
+    "split",
 ]

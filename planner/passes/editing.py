@@ -30,6 +30,9 @@ class Draft:
     def storage(self, name: str) -> BufferRecord:
         return self.buffers[self._storage[name]]
 
+    def storage_id(self, name: str) -> str:
+        return self._storage.get(name, name)
+
     def extent(self, name: str) -> int:
         """The bytes that a buffer covers, be it a view or not."""
         buffer = self.buffers[name]

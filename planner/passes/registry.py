@@ -10,6 +10,7 @@ from planner.passes.backward import derive_backward
 from planner.passes.inference import drop_parameter_gradients, forward_only
 from planner.passes.overwriting import in_place
 from planner.passes.scratch import share_scratch
+from planner.passes.splitting import split
 
 PASSES: dict[str, Callable[[Trace], Trace]] = {
     "in-place": in_place,
@@ -17,6 +18,7 @@ PASSES: dict[str, Callable[[Trace], Trace]] = {
     "drop-parameter-gradients": drop_parameter_gradients,
     "forward-only": forward_only,
     "backward": derive_backward,
+    "split": split,
 }
 
 
@@ -35,7 +37,7 @@ def apply_passes(trace: Trace, names: Sequence[str], budget: BudgetLike | None =
         return trace
     for name in names:
         try:
-            trace = PASSES[name](trace)
+            trace = split(trace, budget) if name == "split" else PASSES[name](trace)
         except InputError as error:
             raise InputError(f"pass {name}: {error}") from None
     earlier = trace.source.get("passes")

@@ -1,0 +1,117 @@
+"""The pass `split`: chains that work on each row alone run a few rows at a time."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from math import ceil
+from typing import NamedTuple
+
+from planner._native import lifetimes
+from planner._native.recompute import Scheduler
+from planner.core.budget import Budget, BudgetLike
+from planner.core.columns import Column, column
+from planner.core.trace import Trace
+from planner.passes.baseline import BEFORE_SPLIT, as_recorded
+from planner.passes.editing import Draft
+from planner.passes.splitting.chains import Chain, find_chains, forget_shape_reads
+from planner.passes.splitting.ordering import split_chains
+
+_PART_COUNTS = (2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128, 256)  # of the chain that needs most
+_QUICK_EFFORT = 0.01
+_PACKING_ROOM = 0.99  # of the budget, since an arena is a little larger than its live bytes
+# More parts must save this share of the step's time or, where no plan is in sight, of its memory.
+_WORTH_TIME, _WORTH_MEMORY = 0.01, 0.03
+_PATIENCE = 2  # counts in a row that bring no such gain
+
+
+class _Standing(NamedTuple):
+    fits: bool
+    amount: float  # the time that a plan takes if one fits, and otherwise the memory it needs
+
+
+def splittable(trace: Trace) -> Column:
+    """The rows of the operators that the pass can split."""
+    if not (trace.buffers.shape and trace.ops.arguments):
+        return column([])
+    return column(sorted(at for chain in find_chains(Draft(trace)) for at in chain.cuts))
+
+
+def split(trace: Trace, budget: BudgetLike | None = None) -> Trace:
+    """Split in the fewest parts that serve: more would not make a plan for `budget` cheaper.
+
+    Without a budget, more would not lower the memory that a plan needs.
+    """
+    draft = Draft(trace)
+    draft.need_operators()
+    chains = find_chains(draft)
+    if not chains:
+        has_shapes = trace.buffers.shape and trace.ops.arguments
+        why = "it has no chain that" if has_shapes else "it lacks the shapes that tell what"
+        return replace(trace, notes=(*trace.notes, f"nothing was split: {why} works row by row"))
+    recorded = as_recorded(trace)
+    limit = None if budget is None else Budget.parse(budget).bytes_of(recorded.live_bytes)
+    best, standing, misses = trace, _standing(trace, limit), 0
+    if standing == (True, trace.cost):
+        return trace
+    for candidate in _candidates(trace, chains):
+        new = _standing(candidate, limit)
+        worth = _WORTH_TIME * recorded.cost if standing.fits else _WORTH_MEMORY * standing.amount
+        if new.fits > standing.fits or (
+            new.fits == standing.fits and new.amount < standing.amount - worth
+        ):
+            best, standing, misses = candidate, new, 0
+        elif (misses := misses + 1) == _PATIENCE + (limit is not None and not standing.fits):
+            break
+    return best
+
+
+def in_parts(trace: Trace, count: int) -> Trace:
+    """The chain that needs most memory runs in `count` parts, and others in parts no larger."""
+    draft = Draft(trace)
+    return _split(draft, _counts(find_chains(draft), count))
+
+
+def _counts(chains: list[Chain], most: int) -> list[tuple[Chain, int]]:
+    highest = max((chain.pressure for chain in chains), default=1)
+    counts = ((chain, min(ceil(chain.pressure * most / highest), chain.units)) for chain in chains)
+    return [(chain, count) for chain, count in counts if count > 1]
+
+
+def _candidates(trace: Trace, chains: list[Chain]) -> Iterator[Trace]:
+    tried = None
+    for most in _PART_COUNTS:
+        if (counts := _counts(chains, most)) != tried:
+            tried, draft = counts, Draft(trace)
+            forget_shape_reads(draft)
+            yield _split(draft, counts)
+
+
+def _split(draft: Draft, counts: list[tuple[Chain, int]]) -> Trace:
+    trace = draft.trace
+    chains = [
+        {"module": draft.ops[min(chain.cuts)].module, "operators": len(chain.cuts), "parts": count}
+        for chain, count in counts
+    ]
+    split_chains(draft, counts)
+    source = {**trace.source, BEFORE_SPLIT: as_recorded(trace)._asdict(), "split": chains}
+    return replace(draft.finished(), source=source)
+
+
+def _standing(trace: Trace, budget: int | None) -> _Standing:
+    scheduler = Scheduler(trace, trace.alignment)
+    floor, unplanned = scheduler.floor()[0], trace.lower_bound_bytes()
+    if budget is None:
+        return _Standing(False, floor + unplanned)
+    if unplanned <= budget:
+        return _Standing(True, trace.cost)
+    aim = int(budget * _PACKING_ROOM)
+    if floor > aim:
+        return _Standing(False, floor + unplanned)
+    steps = scheduler.remat(aim, [], _QUICK_EFFORT, 0, 0)
+    peak = lifetimes.peak(trace, steps, trace.alignment, False) + trace.external_bytes(
+        trace.alignment
+    )
+    return (
+        _Standing(True, float(trace.ops.cost[steps].sum()))
+        if peak <= aim
+        else _Standing(False, peak)
+    )
