@@ -25,7 +25,7 @@ class Cut(NamedTuple):
 _POINTWISE = frozenset(
     {"_to_copy", "clone", "clip", "native_dropout", "zeros_like", "ones_like", "full_like"}
     | {"eq", "ne", "lt", "le", "gt", "ge", "logical_and", "logical_or", "logical_not", "sign"}
-    | {"log1p", "expm1", "nan_to_num", "true_divide", "multiply", "divide"}
+    | {"copy", "log1p", "expm1", "nan_to_num", "true_divide", "multiply", "divide"}
 )
 _REDUCTIONS = frozenset(
     {"sum", "mean", "amax", "amin", "max", "min", "argmax", "argmin", "logsumexp", "var", "topk"}

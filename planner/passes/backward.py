@@ -6,7 +6,8 @@ from planner.core.errors import InputError, quote, suggest
 from planner.core.records import BufferRecord, OpRecord
 from planner.core.roofline import estimate_ns
 from planner.core.trace import Trace
-from planner.passes.editing import Draft
+from planner.passes.editing import Draft, only_views
+from planner.passes.layouts import element_bytes, elements, span_bytes
 
 # The gradients of their inputs are their output's gradient, or parts of it, and take no memory.
 _HANDS_ON = ("add", "clone", "contiguous")
@@ -32,8 +33,10 @@ def derive_backward(trace: Trace, loss: str | None = None) -> Trace:
             buffer.keep &= storage not in draft.producer  # only the pending pass was keeping it
     draft.buffers[loss].keep, draft.storage(loss).end = True, None
     _Walk(draft, survivor).run(loss)
-    source = {**trace.source, "backward": "derived"}
-    return replace(draft.finished(), source=source, notes=(*trace.notes, *notes))
+    draft.does_other_work = True
+    derived = draft.finished()
+    source = {**derived.source, "backward": "derived"}
+    return replace(derived, source=source, notes=(*trace.notes, *notes))
 
 
 def _complete_marks(draft: Draft) -> list[str]:
@@ -51,7 +54,7 @@ def _complete_marks(draft: Draft) -> list[str]:
                     buffers[name].requires_grad = buffers[name].kind != "workspace"
     if not any(op.saves for op in draft.ops):
         for op in draft.ops:
-            if _plain_name(op) not in _HANDS_ON + _JOINS and not _only_views(draft, op):
+            if _plain_name(op) not in _HANDS_ON + _JOINS and not only_views(draft, op):
                 op.saves = [name for name in op.inputs if name not in op.updates]
                 # What an in-place operator read is gone, so it must work from its result.
                 for output in map(buffers.__getitem__, op.outputs):
@@ -67,10 +70,6 @@ def _needs_gradient(draft: Draft, name: str) -> bool:
 
 def _plain_name(op: OpRecord) -> str:
     return op.name.removeprefix("aten::").removesuffix("_")
-
-
-def _only_views(draft: Draft, op: OpRecord) -> bool:
-    return all(draft.buffers[name].view_of is not None for name in op.outputs)
 
 
 def _find_loss(draft: Draft, loss: str | None) -> str:
@@ -115,9 +114,15 @@ class _Walk:
         forward = list(draft.ops)
         seed = self._gradient[loss] = self._new_gradient(loss)
         draft.ops.append(OpRecord("loss_backward", [loss], [seed]))
+        has_phases = any(op.phase for op in forward)
+        draft.ops[-1].phase = "backward" if has_phases else None
         for op in reversed(forward):
             if any(name in self._gradient for name in op.outputs):
+                first = len(draft.ops)
                 self._differentiate(op)
+                for added in draft.ops[first:]:
+                    added.module, added.line = op.module, op.line
+                    added.phase = "backward" if has_phases else None
         for name, gradient in self._gradient.items():
             if name not in draft.producer:
                 draft.storage(gradient).keep = True
@@ -172,7 +177,9 @@ class _Walk:
             return False
         if self._draft.storage(output) is self._draft.storage(target):
             return True
-        return _plain_name(op) in _HANDS_ON and not self._is_leaf(target)
+        one, other = self._draft.buffers[target], self._draft.buffers[output]
+        broadcast = None not in (one.shape, other.shape) and elements(one) != elements(other)
+        return _plain_name(op) in _HANDS_ON and not (broadcast or self._is_leaf(target))
 
     def _is_part(self, op: OpRecord, target: str, incoming: list[str], offset: int) -> bool:
         joins = _plain_name(op) in _JOINS and len(incoming) == 1 and not self._is_leaf(target)
@@ -201,7 +208,13 @@ class _Walk:
     def _new_gradient(self, target: str) -> str:
         trained = self._is_leaf(target) and self._draft.storage(target).kind != "input"
         kind = "parameter-gradient" if trained else "gradient"
-        return self._draft.add(BufferRecord(self._unused_id(target), self._sizes[target], kind))
+        gradient = BufferRecord(self._unused_id(target), self._sizes[target], kind)
+        like = self._draft.buffers[target]
+        if like.shape is not None and elements(like) * element_bytes(like) == gradient.size:
+            # Autograd gives a gradient its tensor's strides, unless those leave gaps.
+            gradient.shape, gradient.dtype = like.shape, like.dtype
+            gradient.strides = like.strides if span_bytes(like) == gradient.size else None
+        return self._draft.add(gradient)
 
     def _zero_gradient(self, output: str) -> str:
         return self._draft.add(BufferRecord(self._unused_id(output), 0, "gradient"))
@@ -211,7 +224,7 @@ def _dense_sizes(draft: Draft) -> dict[str, int]:
     """The size of each buffer's gradient. A strided view spans more bytes than it has."""
     sizes = {name: draft.extent(name) for name in draft.buffers}
     for op in draft.ops:
-        if op.outputs and _only_views(draft, op) and len(op.inputs) == 1:
+        if only_views(draft, op) and len(op.inputs) == 1:
             share = sizes[op.inputs[0]]
             if sum(sizes[name] for name in op.outputs) > share:  # the parts of a split interleave
                 share //= len(op.outputs)

@@ -1,15 +1,22 @@
 """The trace of a step at any batch size, from recordings of it at two."""
 
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
+from fractions import Fraction
 from numbers import Integral
+from typing import Any
 
 import numpy as np
 
 from planner.core.columns import NONE, UNSET, Column, Lists, column
 from planner.core.errors import InputError, quote
+from planner.core.records import BufferRecord
 from planner.core.tables import Buffers, Ops
 from planner.core.trace import Trace
 from planner.core.units import MAX_BYTES
+from planner.passes.baseline import BEFORE_SPLIT
+from planner.passes.layouts import span_bytes
 
 _SAME_IN_BUFFERS = ("view_of", "overwrites", "external", "keep", "alignment")
 
@@ -46,15 +53,73 @@ class BatchModel:
             view_offset=column(offset),
             view_size=column(np.where(whole, UNSET, extent)),
         )
-        source = {key: value for key, value in large.source.items() if key != "input_shape"}
+        buffers = self._with_shapes(buffers, np.where(b.view_of == NONE, size, extent), batch)
+        arguments = self._scaled_details(small.ops.arguments, large.ops.arguments, batch)
+        lost = set(b.shape).difference(buffers.shape)
+        # Without its operands' shapes, nobody can tell whether an operator may work in place.
+        known = [
+            lost.isdisjoint([*i, *o])
+            for i, o in zip(large.ops.inputs, large.ops.outputs, strict=True)
+        ]
+        ops = replace(
+            large.ops,
+            cost=self._scaled(small.ops.cost, large.ops.cost, batch),
+            elementwise=column(large.ops.elementwise * np.array(known, dtype=np.int64)),
+            arguments=arguments,
+        )
+        stale = ("input_shape", BEFORE_SPLIT)
+        source = {key: value for key, value in large.source.items() if key not in stale}
         return Trace(
             buffers,
-            replace(large.ops, cost=self._scaled(small.ops.cost, large.ops.cost, batch)),
+            ops,
             name=f"{large.name}@{batch}",
             alignment=large.alignment,
             device=large.device,
             source=source | {"batch": batch, "scaled_from": self._batches, "costs": "estimated"},
         )
+
+    def _with_shapes(self, buffers: Buffers, spans: Column, batch: int) -> Buffers:
+        """A shape is kept where it fits the bytes that its buffer now has."""
+        small, large = self._small.buffers, self._large.buffers
+        shapes = self._scaled_details(small.shape, large.shape, batch)
+        strides = self._scaled_details(small.strides, large.strides, batch)
+        for row, shape in list(shapes.items()):
+            scaled = BufferRecord(
+                "", shape=shape, strides=strides.get(row), dtype=large.dtype.get(row)
+            )
+            has_strides = row in strides or not (row in small.strides or row in large.strides)
+            if not has_strides or min(shape, default=0) < 0 or span_bytes(scaled) > spans[row]:
+                del shapes[row]
+        return replace(
+            buffers, shape=shapes, strides={r: s for r, s in strides.items() if r in shapes}
+        )
+
+    def _scaled_details(
+        self, at_small: Mapping[int, Any], at_large: Mapping[int, Any], batch: int
+    ) -> dict[int, Any]:
+        """Those of a field's values that are constant, or whose whole numbers follow the batch."""
+        small, large = self._batches
+
+        def scaled(low: Any, high: Any) -> Any:
+            if low == high or batch == large:
+                return high
+            if isinstance(low, dict) and isinstance(high, dict) and low.keys() == high.keys():
+                return {key: scaled(low[key], high[key]) for key in high}
+            if isinstance(low, list | tuple) and isinstance(high, list | tuple):
+                return type(high)(scaled(*pair) for pair in zip(low, high, strict=True))
+            if type(low) is type(high) is int:
+                is_square = low * large**2 == high * small**2
+                line = low + Fraction((high - low) * (batch - small), large - small)
+                value = Fraction(high * batch**2, large**2) if is_square else line
+                if value.denominator == 1:
+                    return int(value)
+            raise ValueError
+
+        details = {}
+        for row in at_large.keys() & at_small.keys():
+            with suppress(ValueError):
+                details[row] = scaled(at_small[row], at_large[row])
+        return details
 
     def _scaled(self, at_small: Column, at_large: Column, batch: int) -> Column:
         """A line through the two values, unless they are exactly as the batch squared."""

@@ -3,10 +3,13 @@
 from collections.abc import Collection
 from dataclasses import replace
 from itertools import accumulate
+from typing import Any
 
 from planner.core.errors import InputError, quote
-from planner.core.records import BufferRecord, buffer_records, op_records, tabulate
+from planner.core.records import BufferRecord, OpRecord, buffer_records, op_records, tabulate
+from planner.core.rowwise import position
 from planner.core.trace import Trace
+from planner.passes.baseline import BEFORE_SPLIT
 
 GRADIENT_KINDS = ("gradient", "parameter-gradient")
 
@@ -17,6 +20,7 @@ class Draft:
     def __init__(self, trace: Trace) -> None:
         ids = trace.buffers.ids
         self.trace = trace
+        self.does_other_work = False  # than the recorded step, which a split is measured against
         self.buffers = {buffer.id: buffer for buffer in buffer_records(trace.buffers)}
         self.ops = op_records(trace.ops, ids)
         self._storage = dict(zip(ids, (ids[row] for row in trace.storage.tolist()), strict=True))
@@ -61,7 +65,8 @@ class Draft:
         by_kind = (
             at
             for at, op in enumerate(self.ops)
-            if any(self.buffers[name].kind in GRADIENT_KINDS for name in op.outputs)
+            if op.phase == "backward"
+            or any(self.buffers[name].kind in GRADIENT_KINDS for name in op.outputs)
         )
         by_name = (at for at, op in enumerate(self.ops) if "backward" in op.name.lower())
         return min(next(by_kind, len(self.ops)), next(by_name, len(self.ops)))
@@ -86,7 +91,14 @@ class Draft:
                 buffer.view_of = self._storage[name]
             if buffer.overwrites not in remaining:
                 buffer.overwrites = None
+        for op in self.ops:
+            results = (name for name in op.outputs if self.buffers[name].kind != "workspace")
+            if op.arguments and not all(
+                name in remaining for name in [*arguments_of(op), *results]
+            ):
+                op.arguments = None  # it is no longer the call that they describe
         self.buffers = remaining
+        self.does_other_work |= bool(ops)
         if not self.ops:
             return
 
@@ -107,6 +119,19 @@ class Draft:
     def finished(self) -> Trace:
         """What an allocator did with the recorded program says nothing about the new one."""
         buffers, ops = tabulate(list(self.buffers.values()), self.ops)
-        return replace(
-            self.trace, buffers=buffers, ops=ops, history=None, recorded_reserved_bytes=None
-        )
+        source = dict(self.trace.source)
+        if self.does_other_work:
+            source.pop(BEFORE_SPLIT, None)
+        forgotten: dict[str, Any] = {"history": None, "recorded_reserved_bytes": None}
+        return replace(self.trace, buffers=buffers, ops=ops, source=source, **forgotten)
+
+
+def arguments_of(op: OpRecord) -> list[str]:
+    """Its inputs, less the old version that an operator working in place also lists."""
+    values = [v for a in (op.arguments or {}).values() for v in (a if isinstance(a, list) else [a])]
+    named = [at for at in map(position, values) if at is not None]
+    return op.inputs[: max(named, default=-1) + 1]
+
+
+def only_views(draft: Draft, op: OpRecord) -> bool:
+    return bool(op.outputs) and all(draft.buffers[name].view_of for name in op.outputs)

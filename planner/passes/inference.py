@@ -75,7 +75,7 @@ def _add_orphans(draft: Draft, ops: set[int], gone: set[str]) -> None:
         has_use = any(
             still_read[name] or name in draft.kept or draft.buffers[name].keep for name in outputs
         )
-        if had_use and not has_use and op.recomputable and not op.updates:
+        if had_use and not has_use and op.recomputable and not (op.updates or op.random):
             ops.add(at)
         else:
             still_read.update(op.inputs)

@@ -1,5 +1,6 @@
 """What `planner.compile` needs of PyTorch's compiler, none of which has a public name."""
 
+import inspect
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -109,7 +110,7 @@ def compile_and_replace(
             compiled.backward = _code(compiler, graph, inputs)
             # Our backward pass copies what it overwrites in a retained graph, so allow those.
             TracingContext.get().fw_metadata.bw_donated_idxs = []  # type: ignore[union-attr]
-            return _marked_boxed(backward)
+            return _marked_boxed(torch.compiler.disable(backward))  # type: ignore[no-untyped-call]
 
         return compile_backward
 
@@ -153,11 +154,12 @@ def _code(compiler: Any, graph: GraphModule, inputs: list[Any]) -> Code:
     examples = {node.name: node.meta.get("val") for node in nodes}
     python = graph.graph.python_code("self")  # a compiler may change the graph
     run = compiler(graph, inputs)
-    if isinstance(run, CompiledFxGraph):
-        path, constants = run.write_to_disk(), run.constants or None
-        module = PyCodeCache.load_by_key_path(run.cache_key, path, run.cache_linemap, constants)
-        mutated = list(run.mutated_input_idxs)
-        return Code(run.source_code, vars(module), run, examples, mutated, run.inputs_to_check)
+    made = inspect.unwrap(run)  # Dynamo wraps a backward pass, to keep itself out of it
+    if isinstance(made, CompiledFxGraph):
+        path, constants = made.write_to_disk(), made.constants or None
+        module = PyCodeCache.load_by_key_path(made.cache_key, path, made.cache_linemap, constants)
+        mutated = list(made.mutated_input_idxs)
+        return Code(made.source_code, vars(module), made, examples, mutated, made.inputs_to_check)
     boxed = run if getattr(run, "_boxed_call", False) else lambda args: run(*args)
     return Code(python.src, {**python.globals, "self": graph}, boxed, examples)
 

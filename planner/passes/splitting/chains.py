@@ -8,8 +8,8 @@ from math import gcd, prod
 from planner.core import rowwise
 from planner.core.records import BufferRecord, OpRecord
 from planner.core.rowwise import Axes, Cut
-from planner.passes.editing import Draft
-from planner.passes.layouts import element_bytes, strides_of
+from planner.passes.editing import Draft, arguments_of, only_views
+from planner.passes.layouts import element_bytes, elements, strides_of
 
 # A chain takes in the tensors with about half the elements of its widest, or more.
 _WIDE = 0.45
@@ -26,19 +26,8 @@ class Chain:
     pressure: int = 0  # the most bytes of wide storages that one operator needs
 
 
-def arguments_of(op: OpRecord) -> list[str]:
-    """Its inputs, less the old version that an operator working in place also lists."""
-    values = [v for a in (op.arguments or {}).values() for v in (a if isinstance(a, list) else [a])]
-    named = [at for at in map(rowwise.position, values) if at is not None]
-    return op.inputs[: max(named, default=-1) + 1]
-
-
 def results_of(draft: Draft, op: OpRecord) -> list[str]:
     return [name for name in op.outputs if draft.buffers[name].kind != "workspace"]
-
-
-def only_views(draft: Draft, op: OpRecord) -> bool:
-    return bool(op.outputs) and all(draft.buffers[name].view_of for name in op.outputs)
 
 
 def spans_storage(draft: Draft, name: str, axes: Axes) -> bool:
@@ -59,10 +48,6 @@ def _long_axes(buffer: BufferRecord, axes: Axes) -> list[tuple[int, int]]:
     return [(shape[axis], strides[axis]) for axis in axes if shape[axis] != 1]
 
 
-def _elements(buffer: BufferRecord) -> int:
-    return prod(buffer.shape or ())
-
-
 def forget_shape_reads(draft: Draft) -> None:
     """An operator that reads only a tensor's description need not wait for it.
 
@@ -70,13 +55,13 @@ def forget_shape_reads(draft: Draft) -> None:
     """
     for at, op in enumerate(draft.ops):
         made = draft.buffers[op.outputs[0]] if op.outputs else None
-        name = op.name.removeprefix("new_").removesuffix("_like")
-        if name not in ("ones", "zeros") or name == op.name or not made or made.shape is None:
+        name = op.name.removeprefix("new_").removesuffix("_like").removesuffix("_strided")
+        if name not in ("ones", "zeros", "empty") or not made or made.shape is None or made.strides:
             continue
-        if op.name.startswith("new_") or not made.shape:
+        if op.name.startswith("new_") or (op.name.endswith("_like") and not made.shape):
             for storage in {draft.storage(name).id for name in op.inputs}:
                 draft.readers[storage].remove(at)
-            op.name, op.inputs, op.overload = name, [], None
+            op.name, op.inputs, op.overload = name, [], "memory_format" if name == "empty" else None
             op.saves = [name for name in op.saves if name in op.outputs]
             op.arguments = {"size": list(made.shape), "dtype": f"torch.{made.dtype}"}
 
@@ -92,7 +77,7 @@ class _Finder:
         large = [b for b in draft.buffers.values() if b.shape and (b.size or 0) >= least]
         tried: set[str] = set()
         taken: set[int] = set()
-        for seed in sorted(large, key=_elements, reverse=True):
+        for seed in sorted(large, key=elements, reverse=True):
             if seed.id not in tried:
                 chain = self._grown(seed)
                 tried |= chain.wide
@@ -113,11 +98,7 @@ class _Finder:
             for at, cut in cuts.items():
                 for name, axes in self._operands(at, cut):
                     other = draft.storage(name)
-                    if (
-                        axes
-                        and other.id not in seen
-                        and _elements(other) >= _WIDE * _elements(seed)
-                    ):
+                    if axes and other.id not in seen and elements(other) >= _WIDE * elements(seed):
                         seen.add(other.id)
                         pending.append(other.id)
         self._add_statistics(chain)
@@ -147,20 +128,20 @@ class _Finder:
         return cuts
 
     def _add_statistics(self, chain: Chain) -> None:
-        """Operators on one number for each row, as in a softmax written out, would part the chain."""
+        """Left out, work on one number a row, as in a written-out softmax, would cut the chain."""
         draft, pending = self._draft, list(chain.cuts)
         while pending:
             at = pending.pop()
             for name, axes in zip(
                 results_of(draft, draft.ops[at]), chain.cuts[at].outputs, strict=True
             ):
-                if not axes or _elements(draft.buffers[name]) != self._rows(name, axes):
+                if not axes or elements(draft.buffers[name]) != self._rows(name, axes):
                     continue
                 for reader in set(draft.readers.get(name, ())).difference(chain.cuts):
                     for cut in self._options(reader):
                         operands = [pair for pair in self._operands(reader, cut) if pair[1]]
                         narrow = all(
-                            _elements(draft.buffers[n]) == self._rows(n, a) for n, a in operands
+                            elements(draft.buffers[n]) == self._rows(n, a) for n, a in operands
                         )
                         if narrow and self._reads_by_rows(reader, cut, name):
                             chain.cuts[reader] = cut
@@ -171,12 +152,12 @@ class _Finder:
         """What is joined again at its end must be well below what it splits."""
         draft = self._draft
         joined = (
-            _elements(draft.buffers[name])
+            elements(draft.buffers[name])
             for at, cut in chain.cuts.items()
             for name, axes in zip(results_of(draft, draft.ops[at]), cut.outputs, strict=True)
             if axes and name not in chain.wide
         )
-        return chain.units > 1 and max(joined, default=0) < _WIDE * _elements(seed)
+        return chain.units > 1 and max(joined, default=0) < _WIDE * elements(seed)
 
     def _rows(self, name: str, axes: Axes) -> int:
         return prod(size for size, _ in _long_axes(self._draft.buffers[name], axes))

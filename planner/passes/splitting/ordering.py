@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 
 from planner.core.records import OpRecord
 from planner.core.rowwise import Cut
-from planner.passes.editing import Draft
-from planner.passes.splitting.chains import Chain, arguments_of, only_views, results_of
+from planner.passes.editing import Draft, arguments_of, only_views
+from planner.passes.splitting.chains import Chain, results_of
 from planner.passes.splitting.parts import Parts, is_loss
 
 Timed = tuple[int, OpRecord]  # with the recorded operator at whose place it now runs

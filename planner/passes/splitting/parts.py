@@ -2,18 +2,19 @@
 
 from collections.abc import Sequence
 from fractions import Fraction
-from math import ceil, prod
+from math import ceil
 from typing import Any
 
 from msgspec.structs import replace
 
 from planner.core import rowwise
+from planner.core.builder import is_contiguous
 from planner.core.records import BufferRecord, OpRecord
 from planner.core.roofline import estimate_ns
 from planner.core.rowwise import Axes, Cut
-from planner.passes.editing import Draft
-from planner.passes.layouts import dense_strides, element_bytes, strides_of
-from planner.passes.splitting.chains import Chain, arguments_of, results_of, spans_storage
+from planner.passes.editing import Draft, arguments_of
+from planner.passes.layouts import element_bytes, elements, span_bytes, strides_of
+from planner.passes.splitting.chains import Chain, results_of, spans_storage
 
 _LAUNCH_NS = estimate_ns(0, 0)
 
@@ -85,6 +86,7 @@ class Parts:
         for name in op.outputs[len(results) :]:
             scratch = self._new(draft.buffers[name], f"{name}.part{part}")
             scratch.size = ceil((scratch.size or 0) * share)
+            scratch.shape = scratch.shape and (scratch.size // element_bytes(scratch),)
             new.outputs.append(scratch.id)
 
     def _keep_in_place(self, op: OpRecord, made: BufferRecord, old: str | None, part: int) -> None:
@@ -113,7 +115,7 @@ class Parts:
         result = draft.buffers[name]
         result.overwrites = None
         if op.name == "mean":
-            count = prod(draft.buffers[op.inputs[0]].shape or ()) // prod(result.shape or ())
+            count = elements(draft.buffers[op.inputs[0]]) // elements(result)
             self._add(op, "div.Scalar", result, self=total, other=count)
         elif is_loss(op) and (op.arguments or {})["reduction"] == rowwise.MEAN:
             self._add(op, "div.Tensor", result, self=total, other=op.outputs[1])
@@ -127,7 +129,7 @@ class Parts:
         draft, arguments = self._draft, op.arguments or {}
         total = draft.buffers[op.outputs[1]]
         labels = self._whole(op.inputs[arguments["target"]["input"]])
-        rows = prod(draft.buffers[labels].shape or ())
+        rows = elements(draft.buffers[labels])
 
         def row_values(word: str, dtype: str | None) -> BufferRecord:
             values = BufferRecord(draft.unused_id(f"{total.id}.{word}"), kind="activation")
@@ -200,10 +202,7 @@ class Parts:
                 buffer
             )
         self._narrow(view, axes, last - first)
-        reach = sum(
-            (n - 1) * step for n, step in zip(view.shape or (), strides_of(view), strict=True)
-        )
-        view.view_size = (reach + 1) * element_bytes(view)
+        view.view_size = span_bytes(view)
         return draft.add(view)
 
     def _narrow(self, buffer: BufferRecord, axes: Axes, share: Fraction) -> None:
@@ -214,11 +213,8 @@ class Parts:
             if rows % self._units == 0:
                 shape[axis] = int(rows * share)
                 break
-        dense = dense_strides(shape)
-        is_dense = all(
-            size == 1 or a == b for size, a, b in zip(shape, strides, dense, strict=True)
-        )
-        buffer.shape, buffer.strides = tuple(shape), None if is_dense else strides
+        buffer.shape = tuple(shape)
+        buffer.strides = None if is_contiguous(shape, strides) else strides
 
 
 def is_loss(op: OpRecord) -> bool:
