@@ -23,7 +23,8 @@ class Draft:
         self.does_other_work = False  # than the recorded step, which a split is measured against
         self.buffers = {buffer.id: buffer for buffer in buffer_records(trace.buffers)}
         self.ops = op_records(trace.ops, ids)
-        self._storage = dict(zip(ids, (ids[row] for row in trace.storage.tolist()), strict=True))
+        storages = (ids[row] for row in trace.storage.tolist())
+        self._storage: dict[str, str] = dict(zip(ids, storages, strict=True))
         self.producer = {name: at for at, op in enumerate(self.ops) for name in op.outputs}
         self.readers: dict[str, list[int]] = {}  # by storage, in order
         for at, op in enumerate(self.ops):

@@ -50,7 +50,7 @@ class Code:
     aligned: Sequence[int] = ()  # those that the kernels expect on a 16-byte boundary
 
     def aligning(self, run: Boxed) -> Boxed:
-        return align_inputs_from_check_idxs(run, self.aligned, OrderedSet(self.mutated))  # type: ignore[arg-type]
+        return align_inputs_from_check_idxs(run, self.aligned, OrderedSet(self.mutated))
 
 
 @dataclass
@@ -166,7 +166,7 @@ def _code(compiler: Any, graph: GraphModule, inputs: list[Any]) -> Code:
 
 @contextmanager
 def whole_graphs() -> Iterator[None]:
-    """Keeps a model's head and its loss in one graph, where two avoidable things would part them."""
+    """Keeps a model's head and its loss in one graph, which a warning or DDP would break."""
     config = torch._dynamo.config
     warning = getattr(logging.Logger, "warning_once", None)  # which transformers adds
     ignored = config.ignore_logger_methods | ({warning} if warning else set())
@@ -195,7 +195,7 @@ class EagerMode(_python_dispatch.TorchDispatchMode):  # type: ignore[no-untyped-
 def running_kernels() -> Iterator[None]:
     """As compiled code runs: with no autocast, and unseen by an `EagerMode`."""
     with ExitStack() as stack:
-        stack.enter_context(torch._C._DisableAutocast())  # type: ignore[arg-type]
+        stack.enter_context(torch._C._DisableAutocast())
         modes = _python_dispatch._get_current_dispatch_mode_stack()
         if any(isinstance(mode, EagerMode) for mode in modes):
             stack.enter_context(_python_dispatch._disable_current_modes())
@@ -213,7 +213,7 @@ def autograd_restored() -> Iterator[None]:
 
 
 def without_torch_function() -> AbstractContextManager[Any]:
-    return torch._C.DisableTorchFunctionSubclass()  # type: ignore[no-any-return]
+    return torch._C.DisableTorchFunctionSubclass()
 
 
 def tensor_without_data(kind: Any, shape: Sequence[int], **properties: Any) -> Any:
@@ -222,7 +222,7 @@ def tensor_without_data(kind: Any, shape: Sequence[int], **properties: Any) -> A
 
 def graph_is_retained() -> bool:
     """Whether the backward pass that is running was asked to keep its graph."""
-    return torch._C._autograd._get_current_graph_task_keep_graph()  # type: ignore[no-any-return]
+    return torch._C._autograd._get_current_graph_task_keep_graph()
 
 
 def version_of(tensor: torch.Tensor) -> int:

@@ -12,9 +12,9 @@ import torch
 from planner.core.errors import BudgetError
 from planner.execution.pytorch.compile.ledger import Ledger
 from planner.execution.pytorch.compile.planning import Plans
-from planner.execution.pytorch.compile.session import Session, SplitWanted, Start
 from planner.execution.pytorch.compile.program import Program
 from planner.execution.pytorch.compile.script import Script, on_host
+from planner.execution.pytorch.compile.session import Session, SplitWanted, Start
 from planner.execution.pytorch.compile.tensors import copy_of
 from planner.pytorch_internals.compiler import graph_is_retained, version_of
 

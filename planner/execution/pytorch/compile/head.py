@@ -142,7 +142,7 @@ def split(
 ) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """Rewrites the graph. The result wraps its compiled form, to put back the logits it returned.
 
-    The old steps stay, for any question about their shapes, until the compiler drops them as unused.
+    The old steps stay, to answer for their shapes, until the compiler drops them as unused.
     """
     loss = find_loss(module)
     if loss is None or loss.projection is None:

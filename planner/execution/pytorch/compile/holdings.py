@@ -94,10 +94,10 @@ def main_device(tensors: Iterable[torch.Tensor]) -> torch.device:
 
 
 def bytes_with_gradients(tensors: Iterable[torch.Tensor], device: torch.device) -> int:
-    tensors = [part for t in tensors for part in (t, t.grad if t.is_leaf else None)]
+    parts = [part for t in tensors for part in (t, t.grad if t.is_leaf else None)]
     sizes = {
         storage_key(tensor.untyped_storage()): allocated_bytes(tensor, device)
-        for tensor in plain_tensors(tensors)
+        for tensor in plain_tensors(parts)
     }
     return sum(sizes.values())
 
@@ -122,7 +122,7 @@ def state_bytes(optimizer: OptimizerLike, weights: list[torch.Tensor], device: t
         empty = [torch.empty_like(p, device="meta", requires_grad=True) for p in trained]
         for weight in empty:
             weight.grad = torch.empty_like(weight)
-        plain = {name: False for name in ("fused", "foreach", "capturable") if name in group}
+        plain = dict.fromkeys(group.keys() & {"fused", "foreach", "capturable"}, False)
         dry.param_groups.append({**group, **plain, "params": empty})
     try:
         dry.step()

@@ -76,7 +76,7 @@ class LazyLogits(torch.Tensor):
     @classmethod
     def of(
         cls, function: Callable[..., Any], operands: list[Any], on_use: Callable[[], None]
-    ) -> "LazyLogits":
+    ) -> Any:
         tensors = [value for value in operands if isinstance(value, torch.Tensor)]
         with torch.no_grad():
             like = function(*(v.to("meta") if isinstance(v, torch.Tensor) else v for v in operands))
@@ -90,7 +90,7 @@ class LazyLogits(torch.Tensor):
 
     def _computed(self) -> torch.Tensor:
         if self._make is not None:
-            with torch.enable_grad(), torch.autocast(self.device.type, enabled=False):  # type: ignore[no-untyped-call]
+            with torch.enable_grad(), torch.autocast(self.device.type, enabled=False):
                 self._value, self._make = self._make(), None
         return self._value
 

@@ -11,7 +11,7 @@ from planner.core.verify import Figures
 from planner.execution.pytorch.compile.ledger import Account, with_programs
 from planner.execution.pytorch.compile.script import Script, write_script
 from planner.execution.pytorch.compile.tracing import CallTrace, trace_call
-from planner.strategies.recompute.floor import memory_floor
+from planner.strategies.recompute.floor import memory_floor, operand_floor
 from planner.strategies.registry import choose
 from planner.strategies.solving import attempt, make_request
 from planner.strategies.strategy import Planned, Request
@@ -86,7 +86,7 @@ class Plans:
     def floor(self, room: Room) -> int:
         """No plan is smaller."""
         call = trace_call(self.account, room.held, room.accumulating)
-        return memory_floor(self._request(call.trace, room.budget)).bytes
+        return self._floor(self._request(call.trace, room.budget))
 
     def best(self, room: Room) -> Solution:
         """For a call that follows its plan from the start."""
@@ -116,9 +116,12 @@ class Plans:
         speed, host_budget = self.link.speed, self.link.host_budget
         return make_request(trace, budget, budget_on="live", link=speed, host_budget=host_budget)
 
+    def _floor(self, request: Request) -> int:
+        return (memory_floor if self.link.speed is None else operand_floor)(request).bytes
+
     def _search(self, call: CallTrace, room: Room, efforts: tuple[float, ...]) -> Solution | None:
         request = self._request(call.trace, room.budget)
-        if memory_floor(request).bytes > room.budget:
+        if self._floor(request) > room.budget:
             return None
         solutions = (self._solve(call, request, room, effort) for effort in efforts)
         return next((found for found in solutions if found.needed <= room.free), None)
@@ -131,8 +134,8 @@ class Plans:
         least_bytes = room.held + least.needed
         raise BudgetError(
             f"the call cannot keep to {format_bytes(room.budget)}: the least that it can is "
-            f"{format_bytes(least_bytes)} ({least_bytes} bytes), of which {format_bytes(room.held)} "
-            "is held before it starts",
+            f"{format_bytes(least_bytes)} ({least_bytes} bytes), of which "
+            f"{format_bytes(room.held)} is held before it starts",
             least_bytes,
         )
 

@@ -51,7 +51,7 @@ class _Effects:
         self.moved_bytes += sum(min(t.nbytes, t.untyped_storage().nbytes()) for t in tensors)
 
 
-class _Listener(DispatchMode):
+class _Listener(DispatchMode):  # type: ignore[no-untyped-call]
     effects = _Effects()
 
     def __torch_dispatch__(
@@ -128,7 +128,8 @@ class Reader:
     """Reads the forward code of a graph, and then its backward code. Use it in a fake mode."""
 
     def __init__(self, device: torch.device) -> None:
-        self.device, self.gpu = device, None
+        self.device = device
+        self.gpu: int | None = None
         self.listener = _Listener()
         self.values: dict[str, Value] = {}
         self.namespace: dict[str, Any] = {}  # what the steps' code refers to
@@ -145,7 +146,7 @@ class Reader:
         self.values[name] = value
         return name
 
-    def new_input(self, fake: Any, is_input: bool = True) -> tuple[str, Any]:
+    def new_input(self, fake: Any, is_input: bool = True) -> tuple[Template, Any]:
         """A storage that the caller provides, as the template and the fake that stand for it."""
         template = self._new_storage(fake)
         self._storages[-1].is_input = is_input

@@ -91,7 +91,7 @@ def _fake(arg: Any, constant: float | None) -> Any:
 
 
 def _sizes_of_symbols(compiled: Compiled, args: Sequence[Any]) -> dict[Any, Any]:
-    sizes = {}
+    sizes: dict[Any, Any] = {}
     for example, arg in zip(compiled.forward.examples.values(), args, strict=False):
         is_tensor = isinstance(example, torch.Tensor)
         pairs = zip(example.shape, arg.shape, strict=True) if is_tensor else [(example, arg)]

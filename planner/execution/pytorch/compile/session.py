@@ -21,7 +21,8 @@ _TOLERANCE = 0.005  # of the budget, by which eager code may exceed what was pla
 # cuBLAS takes up to 32 MiB for each of the two passes when they first run, and keeps it.
 _LIBRARY_BYTES = 66 * 2**20
 # A split changes the rounding, so it has to earn its place.
-_DEAR_OVERHEAD, _LARGE_LOGITS = 0.10, 0.10
+_DEAR_OVERHEAD = 0.10
+_LARGE_LOGITS, _LEAST_LOGITS = 0.10, 0.02  # of the plain peak: to save time, and to fit at all
 
 
 class SplitWanted(Exception):  # noqa: N818
@@ -121,7 +122,7 @@ class Session:
         return replace(start, held=start.held + sizes[1] - sizes[0])
 
     def plans_for(self, account: Account) -> Plans:
-        self._plans[account] = self._plans.pop(account, None) or Plans(account, self._link)
+        self._plans[account] = self._plans.pop(account, Plans(account, self._link))
         if len(self._plans) > _MOST_ACCOUNTS:
             oldest = self._plans.pop(next(iter(self._plans)))
             self.expected = {first: p for first, p in self.expected.items() if p is not oldest}
@@ -154,9 +155,11 @@ class Session:
         is_share = self._budget is not None and self._budget.is_share
         if not logits_bytes and (is_share or not self.loss_is_apart):
             return
-        self._saw_loss, self._can_do_unsplit = True, False
         plans = self.plans_for(ledger.preview(program, args))
         room, plain = self.room(plans, start), plans.plain(start.accumulating)
+        if 0 < logits_bytes < _LEAST_LOGITS * plain.live_bytes:
+            return
+        self._saw_loss, self._can_do_unsplit = True, False
         if not logits_bytes:  # they are this graph's result, and the loss is the next graph
             serves = ledger.live_bytes + program.lean.forward[0].workspace <= room.free
         elif plans.floor(room) > room.budget:

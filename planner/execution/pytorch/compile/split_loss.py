@@ -189,7 +189,7 @@ def split_loss(
     function = _GradientsLater if tail.dtype == torch.float16 else _GradientsAtOnce
     total = function.apply(*operands).sum()  # type: ignore[no-untyped-call]
     if reduction == "mean":
-        # Over all the rows, never part by part. With every label ignored it is NaN, as PyTorch's is.
+        # Over all the rows, never part by part. With no label left it is NaN, as PyTorch's is.
         count = (labels != tail.ignore_index).sum()
         total = torch.where(count > 0, total / count.clamp(min=1), torch.nan)
     return total.to(dtype)  # type: ignore[no-any-return]

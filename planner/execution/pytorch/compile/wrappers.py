@@ -94,27 +94,27 @@ class PlannedFunction:
 
     @property
     def trace(self) -> Trace | None:
-        return self._outcome and self._outcome.solution.call.trace
+        return self._outcome.solution.call.trace if self._outcome else None
 
     @property
     def plan(self) -> Plan | None:
-        return self._outcome and self._outcome.solution.plan
+        return self._outcome.solution.plan if self._outcome else None
 
     @property
     def peak_bytes(self) -> int | None:
-        return self._outcome and self._outcome.room.held + self._outcome.solution.needed
+        return self._outcome.room.held + self._outcome.solution.needed if self._outcome else None
 
     @property
     def plain_peak_bytes(self) -> int | None:
-        return self._outcome and self._outcome.plain_bytes
+        return self._outcome.plain_bytes if self._outcome else None
 
     @property
     def budget_bytes(self) -> int | None:
-        return self._outcome and self._outcome.room.budget
+        return self._outcome.room.budget if self._outcome else None
 
     @property
     def overhead(self) -> float | None:
-        return self._outcome and self._outcome.overhead
+        return self._outcome.overhead if self._outcome else None
 
     @property
     def is_split(self) -> bool:
@@ -142,7 +142,7 @@ def planned_module(
 
     So `state_dict`, `isinstance` and signatures are the plain model's, and that is left as it was.
     """
-    kind = type(model)
+    kind: Any = type(model)
     # Lightning calls this in place of `forward`.
     name = "training_step" if hasattr(kind, "training_step") else "forward"
     planned = plan(getattr(model, name))
