@@ -2,6 +2,7 @@
 
 import gc
 import io
+import os
 import signal
 import sys
 import traceback
@@ -94,6 +95,9 @@ def _common_options(
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    if sys.stderr is None:  # the next file to be opened would take its place
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+        sys.stderr = os.fdopen(2, "w")
     if sys.stdout is None:
         console.error("standard output is closed")
         sys.exit(InputError.exit_status)

@@ -10,7 +10,7 @@ import numpy as np
 
 from planner.core.trace import Trace
 from planner.diagnosis import holdings
-from planner.diagnosis.sources import sources_of
+from planner.diagnosis.sources import any_layer, sources_of
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,7 +72,7 @@ def find_difference(before: Trace, after: Trace) -> DifferenceData:
         growth_bytes=after.live_bytes - before.live_bytes,
         changes=_changes(old, new),
         by_line=by("line"),
-        by_module=by("module"),
+        by_module=_layers_together(by("module")),
         by_kind=by("kind"),
         notes=list(_notes(before, after)),
     )
@@ -144,7 +144,32 @@ def _changes(old: Counter[_Place], new: Counter[_Place]) -> list[Change]:
         for place in new | old
         if new[place] != old[place]
     ]
-    return sorted(changes, key=lambda change: (-abs(change.growth_bytes), -change.growth_bytes))
+    return sorted(changes, key=_largest_first)
+
+
+def _largest_first(change: Change) -> tuple[int, int]:
+    return -abs(change.growth_bytes), -change.growth_bytes
+
+
+def _layers_together(changes: list[Change]) -> list[Change]:
+    """Layers that all changed by the same amount are one row."""
+    alike = defaultdict(list)
+    for change in changes:
+        alike[change.module and any_layer(change.module)].append(change)
+    merged = []
+    for module, group in alike.items():
+        if len(group) > 1 and len({change.growth_bytes for change in group}) == 1:
+            before, after = sum(c.before_bytes for c in group), sum(c.after_bytes for c in group)
+            group = [
+                Change(
+                    module=module,
+                    before_bytes=before,
+                    after_bytes=after,
+                    growth_bytes=after - before,
+                )
+            ]
+        merged += group
+    return sorted(merged, key=_largest_first)
 
 
 def _notes(before: Trace, after: Trace) -> Iterable[str]:

@@ -1,6 +1,5 @@
 """Live bytes by source, in rows that tell the reader something."""
 
-import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
@@ -11,7 +10,7 @@ import numpy as np
 from planner.core.columns import Column
 from planner.core.units import format_bytes
 from planner.diagnosis.results import Holder
-from planner.diagnosis.sources import Origin, Sources
+from planner.diagnosis.sources import Origin, Sources, any_layer
 
 # A row that holds most of the memory is split by library line, as under `trainer.train()`. One that
 # holds nearly all is split by whatever else is known.
@@ -38,7 +37,7 @@ class _Row:
 
 
 def _like_modules(blocks: _Blocks) -> str | None:
-    return blocks.origin.module and re.sub(r"(?<![^.])\d+(?![^.])", "*", blocks.origin.module)
+    return blocks.origin.module and any_layer(blocks.origin.module)
 
 
 # The share above which a row is split, by what, and the field of the row that shows it.

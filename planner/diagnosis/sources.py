@@ -62,6 +62,11 @@ class Sources(Protocol):
         """Whether the buffers of one repeat show that it is an iteration, and not a layer."""
 
 
+def any_layer(module: str) -> str:
+    """`layers.3.mlp` as `layers.*.mlp`."""
+    return ".".join("*" if part.isdecimal() else part for part in module.split("."))
+
+
 def sources_of(trace: Trace) -> Sources:
     history = history_of(trace)
     return SourceLines(history, trace.buffers) if history else Operators(trace)

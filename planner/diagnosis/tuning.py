@@ -106,7 +106,7 @@ def caveats(search: Search, given_capacity: int | None) -> Iterator[str]:
     model = search.model
     if model.reproduction is None:
         yield "the trace has no allocator history, so the model could not be checked against it"
-        if recorded := model.trace.recorded_reserved_bytes:
+        if search.failure is None and (recorded := model.trace.recorded_reserved_bytes):
             yield (
                 f"the real run reserved up to {format_bytes(recorded)}, where the model starts "
                 "with an empty cache; a saving is counted from the lower of the two"

@@ -84,7 +84,7 @@ def evaluate(
     if backend:
         replays = run_all(
             _replay_chosen,
-            [(report, backend) for report in reports],
+            [(report, replay) for report in reports],
             description="Replaying",
             jobs=1 if backend == "gpu" else jobs,  # each arena may need the whole device
         )

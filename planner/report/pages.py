@@ -55,7 +55,7 @@ def save_trace_page(
 ) -> None:
     """The document, above the trace as recorded and its heap at a point, as for `explain`.
 
-    The `budget` is drawn as a line. `with_overheads` runs `remat` at several budgets.
+    `budget` is the device's capacity, drawn as a line. `with_overheads` runs `remat` at several budgets.
     """
     plans, overheads = [], None
     if not history_of(trace):  # which has addresses of its own
@@ -63,7 +63,9 @@ def save_trace_page(
         plans = [replace(report.plan, strategy="pack")] if report.plan else []
         overheads = overheads_for_chart(report, jobs, ["remat"]) if with_overheads else None
     view = _view(trace, plans, recorded_first=True)
-    view = _with_heap(replace(view, budget=budget, overheads=overheads), at, capacity)
+    view = _with_heap(
+        replace(view, budget=budget, budget_name="capacity", overheads=overheads), at, capacity
+    )
     write_whole(path, as_page(title, document, [view]).encode())
 
 
@@ -105,4 +107,4 @@ def _with_heap(
         return view
     whose = "As recorded" if history_of(view.trace) else "As PyTorch's allocator would hold it"
     caption = f"{whose}, {explanation.moment(point, time)}. Each row is a segment from the driver."
-    return replace(view, heap=heap, heap_caption=caption)
+    return replace(view, moment=time, heap=heap, heap_caption=caption)

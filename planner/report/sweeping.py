@@ -11,6 +11,7 @@ from planner.core.trace import Trace
 from planner.formats.files import StrPath
 from planner.formats.loading import as_trace
 from planner.passes import apply_passes, as_recorded
+from planner.passes.checkpointing import checkpoint_every_block
 from planner.report import series
 from planner.report.evaluation import run_strategies, summarise, with_bound
 from planner.report.outcomes import Sweep
@@ -86,7 +87,10 @@ def overheads_for_chart(
         return None
     sizes = sorted(set(_spread(report.request, _CHART_STEPS)), reverse=True)
     requests = [replace(report.request, budget=size) for size in sizes]
-    return series.overheads(_run(requests, choose_each(names), True, jobs, None).points)
+    points = _run(requests, choose_each(names), True, jobs, None).points
+    # A split trace is no longer what PyTorch would checkpoint.
+    blocks = None if report.unsplit_cost else checkpoint_every_block(report.trace)
+    return series.overheads(points, blocks and (blocks.peak_bytes, blocks.recompute_overhead))
 
 
 def _run(

@@ -6,9 +6,10 @@ import pytest
 import planner
 from planner import tune
 from planner.allocators.settings import Settings
-from planner.allocators.workload import Detail, Limits, workload_of
+from planner.allocators.workload import Detail, Limits, Workload, workload_of
 from planner.core.units import format_bytes
 from tests.support import corpus, plain_allocators
+from tests.support.problems import deep_step
 from tests.support.processes import measured_python
 from tests.support.snapshots import as_modelled, frames, training_run
 
@@ -77,3 +78,20 @@ def test_what_tuning_saves_on_public_snapshots(gates):
             f"in {time.perf_counter() - began:.1f} s"
         )
     gates.ours(lambda: tune(traces[-1]), rounds=1)
+
+
+@pytest.mark.gate
+@pytest.mark.parametrize("shape", [training_run, deep_step], ids=lambda shape: shape.__name__)
+def test_tuning_a_long_trace_takes_a_bounded_number_of_runs(monkeypatch, shape):
+    """Each run of the model is linear in the events, so the time is too while the runs are few."""
+    runs, run = [], Workload.run_torch
+    monkeypatch.setattr(Workload, "run_torch", lambda *given: runs.append(1) or run(*given))
+    tuning = tune(shape(10_000), jobs=1)
+    assert len(runs) <= 6 * tuning.settings_tried
+
+
+def test_tuning_grows_with_the_events(gates):
+    small, large = (training_run(gates.size(n, n // 300)) for n in (30_000, 300_000))
+    _, few = gates.other(lambda: tune(small, jobs=1), rounds=3)
+    _, many = gates.ours(lambda: tune(large, jobs=1), rounds=3)
+    gates.at_most(f"tune (600,000 events in {many:.1f} s), growth", many / few, 15)

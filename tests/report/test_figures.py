@@ -81,3 +81,11 @@ def test_operators_that_share_a_block_share_a_colour(ax):
     figures.plot_graph(ax, tiny(), planner.solve(tiny()))
     conv, relu, _, linear = (text.get_bbox_patch().get_facecolor() for text in ax.texts[:4])
     assert conv == relu != linear
+
+
+def test_explain_draws_the_heap(tmp_path):
+    path = corpus.ROOT / "traces/snapshots/out-of-memory.pickle.gz"
+    assert cli.run("explain", path, "--plot", tmp_path, "--plot-format", "svg").status == 0
+    written = {path.stem.rpartition("-")[2]: path.read_text() for path in tmp_path.iterdir()}
+    assert written.keys() == {"memory", "heap", "reserved"}
+    assert "pins a mostly free segment" in written["heap"]

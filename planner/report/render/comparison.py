@@ -50,7 +50,9 @@ def _facts(report: TraceReport) -> Iterator[str]:
 
 def cost_caveat(report: TraceReport) -> str | None:
     if report.costs == "estimated":
-        return "costs are estimated" + (f" for {report.cost_model}" if report.cost_model else "")
+        return "costs are estimated" + (
+            f" for {report.cost_model.upper()}" if report.cost_model else ""
+        )
     return "costs include launch time" if report.costs == "measured-with-launch" else None
 
 
@@ -150,7 +152,10 @@ def _summary_row(report: TraceReport) -> list[str | Cell]:
 
     recorded = report.recorded_reserved_bytes or report.unsplit_live_bytes or report.live_bytes
     chosen = None if report.chosen is None else report[report.chosen]
-    saving = f"{1 - (chosen.peak_bytes or 0) / recorded:.1%}" if chosen and recorded else "-"
+    saving = f"{1 - (chosen.peak_bytes or 0) / recorded:z.1%}" if chosen and recorded else "-"
+    best = report.best_recompute
+    if best and chosen and not best.overhead and (best.peak_bytes or 0) >= (chosen.peak_bytes or 0):
+        best = best if best is chosen else None  # it found nothing to recompute
     replay = Cell("-")
     if report.replay:
         replay = Cell("passed", "good") if report.replay.ok else Cell("FAILED", "bad")
@@ -159,7 +164,7 @@ def _summary_row(report: TraceReport) -> list[str | Cell]:
         _short(recorded),
         plan(chosen),
         saving,
-        plan(report.best_recompute),
+        plan(best),
         replay,
     ]
 
@@ -167,4 +172,5 @@ def _summary_row(report: TraceReport) -> list[str | Cell]:
 def _short(size: int) -> str:
     """In three digits, so that a row fits a terminal."""
     number, unit = format_bytes(size).split()
-    return f"{number if float(number) < 10 else number[:4].rstrip('.')} {unit}"
+    digits = f"{float(number):#.3g}".rstrip(".") if 1 <= float(number) < 999 else number
+    return f"{number if unit == 'B' else digits} {unit}"

@@ -43,7 +43,8 @@ def groupings(shown: DifferenceData) -> Iterator[tuple[str, str, list[Change]]]:
 
 
 def label(change: Change, field: str) -> str:
-    return place(getattr(change, field) or f"(no {field})", 40)
+    name: str = getattr(change, field) or f"(no {field})"
+    return place(name, 40) if field == "line" else name
 
 
 def _rows(changes: Sequence[Change], field: str, top: int) -> Iterator[Row]:

@@ -44,6 +44,7 @@ def _lines(block: Block, console: Console) -> list[Text]:
             lines = textwrap.wrap(
                 printable(text),
                 max(console.width - len(_INDENT) * indented, 1),
+                subsequent_indent=_INDENT * text.startswith("- "),
                 break_long_words=False,  # so that a path or a setting can be copied
                 break_on_hyphens=False,
             )

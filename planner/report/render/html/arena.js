@@ -41,7 +41,7 @@ function drawArena(element, state) {
     if (offset[copy] >= 0) height = Math.max(height, offset[copy] + buffers.size[buffer[copy]]);
   }
   const unit = unitFor(height);
-  const blocks = newBlocks(buffer.length, groups.list.map(({ colour }) => colour), (copy) => describeCopy(state, copy));
+  const blocks = newBlocks(buffer.length, groups.list.map(({ colour }) => colour), found !== null, (copy) => describeCopy(state, copy));
   for (let copy = 0; copy < buffer.length; copy++) {
     if (offset[copy] < 0) continue; // it stays in the caller's memory
     blocks.left[copy] = times[start[copy]];

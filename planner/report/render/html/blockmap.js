@@ -17,7 +17,7 @@ function legendOf(groups, patterns) {
   const entry = (name, marker) => ({ type: "bar", name, x: [null], y: [null], marker, hoverinfo: "skip" });
   const patterned = (shape) => ({ color: OTHER_COLOUR, pattern: { shape, fillmode: "overlay", fgcolor: "#000000", size: 5 } });
   return [
-    ...groups.map(({ name, colour }) => entry(asLabel(name, 38), { color: colour })),
+    ...groups.map(({ name, colour }) => entry(legendLabel(name), { color: colour })),
     ...Object.entries(patterns).map(([name, pattern]) => entry(name, patterned(pattern === SLANTED ? "/" : "."))),
   ];
 }
@@ -61,7 +61,8 @@ async function drawBlockMap(element, blocks, traces, layout) {
   };
 }
 
-// Returns the block at each pixel. Every block gets at least one, and what was found is painted last.
+// Returns the block at each pixel. A row of pixels shows only the blocks that cross its middle, so that
+// a sparse region looks sparse. What a search found is always painted, and last.
 function paintBlocks(canvas, blocks, [xFrom, xTo], [yFrom, yTo]) {
   const { width, height } = canvas;
   const { left, right, bottom, top, colour, pattern, dimmed } = blocks;
@@ -81,10 +82,17 @@ function paintBlocks(canvas, blocks, [xFrom, xTo], [yFrom, yTo]) {
       const yLow = Math.min(yA, yB), yHigh = Math.max(yA, yB);
       if (xHigh <= 0 || xLow >= width || yHigh <= 0 || yLow >= height || xHigh === xLow) continue;
       const x0 = Math.min(Math.max(Math.round(xLow), 0), width - 1), x1 = Math.min(Math.max(Math.round(xHigh), x0 + 1), width);
+      if (Math.round(yLow) === Math.round(yHigh) && (faded || !blocks.searched)) continue;
       const y0 = Math.min(Math.max(Math.round(yLow), 0), height - 1), y1 = Math.min(Math.max(Math.round(yHigh), y0 + 1), height);
       const fill = fills[colour[block]][faded], ink = inks[colour[block]][faded], marks = pattern[block];
       const rightEdge = x1 - x0 > 3 ? x1 - 1 : -1, topEdge = y1 - y0 > 3 ? y0 : -1;
       for (let y = y0; y < y1; y++) {
+        if (marks === PLAIN && x1 - x0 > 8) {
+          pixels.fill(y === topEdge ? edge : fill, y * width + x0, y * width + x1);
+          pixels[y * width + rightEdge] = edge;
+          blockAt.fill(block, y * width + x0, y * width + x1);
+          continue;
+        }
         for (let x = x0, at = y * width + x0; x < x1; x++, at++) {
           const marked = marks === SLANTED ? (x + y) % 5 === 0 : marks === DOTTED && x % 4 < 2 && y % 4 < 2;
           pixels[at] = x === rightEdge || y === topEdge ? edge : marked ? ink : fill;
@@ -97,8 +105,8 @@ function paintBlocks(canvas, blocks, [xFrom, xTo], [yFrom, yTo]) {
   return blockAt;
 }
 
-function newBlocks(count, colours, describe) {
+function newBlocks(count, colours, searched, describe) {
   const [left, right, bottom, top] = [0, 0, 0, 0].map(() => new Float64Array(count));
   const [colour, pattern, dimmed] = [0, 0, 0].map(() => new Uint8Array(count));
-  return { count, colours, describe, left, right, bottom, top, colour, pattern, dimmed };
+  return { count, colours, searched, describe, left, right, bottom, top, colour, pattern, dimmed };
 }

@@ -23,6 +23,15 @@ function asLabel(text, longest = Infinity) {
   return short.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
 }
 
+// A source line loses its folders, which a legend has no room for.
+function withoutFolders(name) {
+  return name.replace(/^\S*\/(?=[^/\s]+:\d)/, "");
+}
+
+function legendLabel(name) {
+  return asLabel(withoutFolders(name), 34);
+}
+
 function axis(more) {
   return { gridcolor: themed("rule"), linecolor: themed("rule"), zeroline: false, ...more };
 }
@@ -44,11 +53,11 @@ function upright(x, colour, dash) {
   return { type: "line", x0: x, x1: x, yref: "paper", y0: 0, y1: 1, line: { color: colour, width: 1.5, dash } };
 }
 
-function drawOverheads(element, { curves, bound, checkpointing }, budget) {
+function drawOverheads(element, { overheads: { curves, bound, checkpointing }, budget, budgetName }) {
   const all = [...Object.values(curves).flat(), ...bound, ...(checkpointing ? [checkpointing] : [])];
   const unit = unitFor(largest(all.map(([bytes]) => bytes)));
   const series = (name, points, more) => ({
-    name: asLabel(name, 38),
+    name: legendLabel(name),
     x: points.map(([bytes]) => bytes / unit.bytes),
     y: points.map(([, overhead]) => overhead),
     hovertemplate: `%{y:.1%} at %{x:.2f} ${unit.name}`,
@@ -68,13 +77,15 @@ function drawOverheads(element, { curves, bound, checkpointing }, budget) {
   return Plotly.newPlot(element, traces, chartLayout({
     xaxis: axis({ title: { text: `budget (${unit.name})` }, rangemode: "tozero" }),
     yaxis: axis({ title: { text: "overhead" }, tickformat: "~%", range: [-0.03 * highest, 1.08 * highest] }),
-    shapes: budget === null ? [] : [{ ...upright(budget / unit.bytes, themed("faint"), "dot"), name: "budget", showlegend: true }],
+    shapes: budget === null ? [] : [{ ...upright(budget / unit.bytes, themed("faint"), "dot"), name: budgetName, showlegend: true }],
   }), CONFIG);
 }
 
 function drawChanges(element, heading, changes) {
   const unit = unitFor(largest(changes.map(([, growth]) => Math.abs(growth))));
   const rows = changes.map((_, row) => row);
+  const ends = [Math.min, Math.max].map((end) => end(0, ...changes.map(([, growth]) => growth / unit.bytes)));
+  const room = 0.15 * (ends[1] - ends[0]); // for a label beside a short bar
   const bars = {
     type: "bar",
     orientation: "h",
@@ -82,7 +93,6 @@ function drawChanges(element, heading, changes) {
     y: rows,
     text: changes.map(([, growth]) => (growth > 0 ? "+" : "") + formatBytes(growth)),
     hoverinfo: "skip",
-    cliponaxis: false,
     marker: { color: changes.map(([, growth]) => (growth > 0 ? PALETTE[5] : PALETTE[0])) },
   };
   element.style.height = `${76 + 26 * rows.length}px`;
@@ -90,7 +100,7 @@ function drawChanges(element, heading, changes) {
     margin: { l: 330, r: 80, t: 30, b: 40 },
     showlegend: false,
     title: { text: `by ${heading}`, x: 0, font: { size: 13 } },
-    xaxis: axis({ ticksuffix: ` ${unit.name}`, zeroline: true, zerolinecolor: themed("faint"), fixedrange: true }),
+    xaxis: axis({ range: [ends[0] - room, ends[1] + room], ticksuffix: ` ${unit.name}`, zeroline: true, zerolinecolor: themed("faint"), fixedrange: true }),
     yaxis: axis({ tickvals: rows, ticktext: changes.map(([label]) => asLabel(label, 48)), autorange: "reversed", showgrid: false, fixedrange: true, ticklabelstandoff: 8 }),
   }), { ...CONFIG, displayModeBar: false });
 }

@@ -2,7 +2,7 @@
 "use strict";
 
 const THINNEST_FRAME = 0.002; // of the live bytes
-const FRAME_HEIGHT = 24;
+const FRAME_HEIGHT = 24, LETTER_WIDTH = 7.2; // pixels
 
 function liveTree({ buffers, layout, groups, grouping, rank, found }) {
   const { buffer, start, end } = layout;
@@ -35,26 +35,34 @@ function liveTree({ buffers, layout, groups, grouping, rank, found }) {
   return root;
 }
 
-function drawFlame(element, state) {
-  const root = liveTree(state);
+// As much as fits: the name and the size, the name, or its start.
+function frameLabel(name, bytes, pixels) {
+  const room = Math.floor((pixels - 8) / LETTER_WIDTH), short = withoutFolders(name);
+  const fitting = [`${short} · ${formatBytes(bytes)}`, short].find((text) => text.length <= room);
+  return asLabel(fitting ?? (room > 3 ? `${short.slice(0, room - 1)}…` : " "));
+}
+
+// A click on a frame makes it the base, and a click on the base goes back.
+async function drawFlame(element, state, path = [[state.found ? "found" : "live", liveTree(state)]]) {
+  const [rootName, root] = path.at(-1), total = path[0][1].bytes || 1;
   const frames = [];
-  const pending = [{ node: root, name: state.found ? "found" : "live", parent: "", depth: 1 }];
+  const pending = [{ node: root, name: rootName, parent: "", depth: 1, path }];
   while (pending.length) {
     const frame = { ...pending.pop(), id: `n${frames.length}` };
     frames.push(frame);
     for (const [name, node] of frame.node.children) {
-      if (node.bytes >= THINNEST_FRAME * root.bytes) pending.push({ node, name, parent: frame.id, depth: frame.depth + 1 });
+      if (node.bytes >= THINNEST_FRAME * root.bytes) pending.push({ node, name, parent: frame.id, depth: frame.depth + 1, path: [...frame.path, [name, node]] });
     }
   }
   const colourOf = ({ node }) => (node.groups.size === 1 ? state.groups.list[[...node.groups][0]].colour : "#b4bdc7");
   const height = FRAME_HEIGHT * largest(frames.map(({ depth }) => depth)) + 10;
   element.style.height = `${height}px`;
-  return Plotly.newPlot(element, [{
+  await Plotly.newPlot(element, [{
     type: "icicle",
     ids: frames.map(({ id }) => id),
     parents: frames.map(({ parent }) => parent),
-    labels: frames.map(({ name, node }) => `${asLabel(name.replace(/^\S*\/(?=[^/\s]+:\d)/, ""), 70)} · ${formatBytes(node.bytes)}`),
-    hovertext: frames.map(({ name, node }) => `${asLabel(name)}<br>${formatBytes(node.bytes)}, ${((100 * node.bytes) / (root.bytes || 1)).toFixed(1)}%`),
+    labels: frames.map(({ name, node }) => frameLabel(name, node.bytes, element.clientWidth * (node.bytes / root.bytes || 1))),
+    hovertext: frames.map(({ name, node }) => `${asLabel(name)}<br>${formatBytes(node.bytes)}, ${((100 * node.bytes) / total).toFixed(1)}%`),
     values: frames.map(({ node }) => node.bytes),
     branchvalues: "total",
     hoverinfo: "text",
@@ -69,4 +77,9 @@ function drawFlame(element, state) {
     margin: { l: 0, r: 0, t: 6, b: 4 },
     uniformtext: { minsize: 10, mode: "hide" },
   }), { ...CONFIG, displayModeBar: false });
+  element.on("plotly_icicleclick", ({ points: [{ id }] }) => {
+    const clicked = frames[Number(id.slice(1))];
+    inTurn(() => drawFlame(element, state, clicked.depth > 1 ? clicked.path : path.slice(0, Math.max(path.length - 1, 1))));
+    return false;
+  });
 }

@@ -32,7 +32,7 @@ function drawHeap(element, state) {
     ];
   };
   const list = [...groups.list, { name: "free", colour: themed("hole") }];
-  const blocks = newBlocks(pieces.length, list.map(({ colour }) => colour), describe);
+  const blocks = newBlocks(pieces.length, list.map(({ colour }) => colour), found !== null, describe);
   pieces.forEach(({ segment, from, to, block }, at) => {
     const isHole = block === undefined;
     [blocks.left[at], blocks.right[at]] = [from / unit.bytes, to / unit.bytes];

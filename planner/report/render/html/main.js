@@ -34,7 +34,8 @@ async function showTrace() {
 
 async function showLayout() {
   state.layout = await loadLayout(state.view.layouts[byId("layout").selectedIndex], state.buffers.size);
-  state.rank = state.layout.peakRank;
+  const { times, peak, peakRank } = state.layout;
+  state.rank = peak === null && state.view.moment !== null ? positionOf(times, state.view.moment) : peakRank;
   byId("slider").max = Math.max(state.layout.times.length - 2, 0);
   await showGroups();
 }
@@ -45,7 +46,7 @@ async function showGroups() {
   state.groups = groupBuffers(state.buffers, state.layout, state.grouping);
   await drawMemory(byId("memory"), state, pickMoment);
   byId("overhead-section").hidden = !view.overheads;
-  if (view.overheads) await drawOverheads(byId("overhead"), view.overheads, view.budget);
+  if (view.overheads) await drawOverheads(byId("overhead"), view);
   await showFound();
 }
 

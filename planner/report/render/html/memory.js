@@ -48,7 +48,7 @@ async function drawMemory(element, state, pick) {
   const { view, layout, groups } = state;
   const whole = [layout.times[0], layout.times.at(-1)];
   const lines = { ...layout.lines };
-  if (view.budget !== null) lines.budget = { times: whole, values: [view.budget, view.budget] };
+  if (view.budget !== null) lines[view.budgetName] = { times: whole, values: [view.budget, view.budget] };
   const highest = Math.max(layout.live[layout.peakRank], ...Object.values(lines).map(({ values }) => largest(values)), 1);
   const unit = unitFor(highest);
   const scaled = (values) => values.map((bytes) => bytes / unit.bytes);
@@ -61,11 +61,11 @@ async function drawMemory(element, state, pick) {
   const hovertemplate = `%{y:.2f} ${unit.name}`;
   const { x, y } = stack(...whole);
   const traces = groups.list.map(({ name, colour }, at) => ({
-    name: asLabel(name, 38), x: x[at], y: y[at], hovertemplate,
+    name: legendLabel(name), x: x[at], y: y[at], hovertemplate,
     stackgroup: "live", mode: "lines", fillcolor: colour, line: { shape: "hv", width: 0, color: colour },
   }));
   for (const [name, { times, values }] of Object.entries(lines)) {
-    const line = { shape: "hv", width: 1.5, color: themed("ink"), dash: { budget: "dash", reserved: "solid" }[name] ?? "dot" };
+    const line = { shape: "hv", width: 1.5, color: themed("ink"), dash: { [view.budgetName]: "dash", reserved: "solid" }[name] ?? "dot" };
     traces.push({ name, x: times, y: scaled(values), mode: "lines", line, hoverinfo: "skip" });
   }
   await Plotly.newPlot(element, traces, chartLayout({

@@ -52,7 +52,9 @@ def packed(view: TraceView, blobs: Blobs) -> dict[str, Any]:
     failures = history.events.of(Action.oom).time.tolist() if history else []
     return {
         "timeName": "step" if trace.ops else "event" if history else "time",
+        "moment": view.moment,
         "budget": view.budget,
+        "budgetName": view.budget_name,
         "failures": failures,
         "buffers": {
             "size": blobs.numbers(trace.buffers.size),

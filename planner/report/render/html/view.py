@@ -18,7 +18,9 @@ class TraceView:
     trace: Trace
     sources: Sources
     layouts: list[Layout]  # the first is shown when the page opens
+    moment: int | None = None  # of the recording, shown first in place of the peak
     budget: int | None = None
+    budget_name: str = "budget"
     heap: Heap | None = None
     heap_caption: str = ""
     overheads: Overheads | None = None
