@@ -74,7 +74,7 @@ cdef inline Graph as_graph(trace) except *:
     graph.keep = as_column(buffers.keep)
     graph.inputs = as_lists(ops.inputs)
     graph.outputs = as_lists(ops.outputs)
-    graph.updates = as_lists(ops.updates)
+    graph.updates = as_lists(ops.updates.each_sorted)
     graph.cost = as_column(ops.cost)
     graph.recomputable = as_column(ops.recomputable)
     graph.repeat_skips_updates = as_column(ops.repeat_skips_updates)

@@ -1,6 +1,8 @@
 // A validated trace, borrowed from Python. docs/formats.md gives each field's meaning.
 #pragma once
 
+#include <algorithm>
+
 #include "core/column.hpp"
 
 namespace planner {
@@ -17,7 +19,7 @@ struct Graph {
   Column external, keep;
 
   // One row per operator; none in a trace of lifetimes alone.
-  Lists inputs, outputs, updates;
+  Lists inputs, outputs, updates;  // each list of updates is sorted
   Column cost;
   Column recomputable, repeat_skips_updates, random;
 
@@ -36,6 +38,8 @@ struct Graph {
   bool repeatable(i64 op) const {
     return recomputable[op] && (updates[op].empty() || repeat_skips_updates[op]);
   }
+
+  bool changes(i64 op, i64 input) const { return std::ranges::binary_search(updates[op], input); }
 
   // Such operators first run in their recorded order among themselves.
   bool keeps_sequence(i64 op) const { return random[op] || !recomputable[op]; }

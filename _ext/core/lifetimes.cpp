@@ -143,7 +143,7 @@ class CopyFinder {
     if (first_run_[op] == kNone) first_run_[op] = step;
     const bool repeat = first_run_[op] != step;
     for (i64 input : graph_.inputs[op]) {
-      if (repeat && std::ranges::count(graph_.updates[op], input)) continue;
+      if (repeat && graph_.changes(op, input)) continue;
       if (const i64 copy = copy_serving(input); copy != kNone) hold(copy, step + 1);
     }
     for (i64 output : graph_.outputs[op]) {

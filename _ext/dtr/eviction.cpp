@@ -210,7 +210,7 @@ class Pass {
         continue;
       }
       const i64 input = graph_.inputs[op][ready];
-      const bool skipped = op != now_ && std::ranges::count(graph_.updates[op], input);
+      const bool skipped = op != now_ && graph_.changes(op, input);
       const i64 maker = skipped ? kNone : op_to_repeat(input);
       if (maker != kNone && now_ <= storages_.deadline[maker]) {
         begin(maker);

@@ -28,7 +28,7 @@ Storages::Storages(const Graph& graph, i64 unit)
     for (i64 updated : graph.updates[op]) next_update[graph.storage[updated]] = op;
     deadline[op] = graph.repeatable(op) ? graph.ops() : kNone;
     for (i64 input : graph.inputs[op]) {
-      if (std::ranges::count(graph.updates[op], input)) continue;
+      if (graph.changes(op, input)) continue;
       deadline[op] = std::min(deadline[op], next_update[graph.storage[input]]);
     }
   }

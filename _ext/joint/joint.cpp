@@ -28,6 +28,9 @@ constexpr double kNegligibleGain = 0.002;
 constexpr double kNegligibleOverhead = 2e-5;
 // Of the work that the search took. Up to eight adjustments follow it.
 constexpr double kAdjustmentShare = 0.04;
+// One that misses its limit ends the packing, and all that was gained would be lost, so it is tried
+// again with more heat.
+constexpr int kAdjustmentRetries = 2;
 
 // No one setting suits every graph, so each run draws from a range of doublings.
 constexpr double kLeastHeat = 0.3, kLeastSoftness = 0.2;
@@ -106,8 +109,14 @@ class JointSearch::State {
 
   Timetable adjust(const RematGoal& goal) {
     begin(goal);
-    const Run run{all_techniques(), adjustment_work_, kLeastHeat, kLeastHeat};
-    return timetable(annealed(best_, run).schedule);
+    Run run{all_techniques(), adjustment_work_, kLeastHeat, kLeastHeat};
+    Priced found = annealed(best_, run);
+    for (int again = 0; again < kAdjustmentRetries && found.schedule.peak > settings_.budget;
+         ++again) {
+      run.heat = run.softness *= 3;
+      found = annealed(best_, run);
+    }
+    return timetable(found.schedule);
   }
 
   i64 work = 0;

@@ -12,6 +12,8 @@ using Outcome = OnlineRun::Outcome;
 // Operators that cost nothing never reach the cost limit, so the schedule's length has one too.
 constexpr i64 kMostRunsPerOp = 100, kSpareRuns = 1'000'000;
 constexpr i64 kRunWork = 16;
+// Each output of an operator is linked to each input. For a very wide one, only to the first few.
+constexpr std::size_t kMostLinks = 4'000'000;
 
 // Hands out storages in order of a time that each has.
 class Calendar {
@@ -37,7 +39,8 @@ class Runtime {
         pool_(graph.buffers(), policy.heuristic, policy.seed),
         locks_(graph.buffers()),
         made_on_(graph.buffers(), kNone),
-        copy_(graph.buffers()) {}
+        copy_(graph.buffers()),
+        charged_by_(graph.buffers(), kNone) {}
 
   OnlineRun run() {
     try {
@@ -141,14 +144,17 @@ class Runtime {
       if (!graph_.is_source(read.storage)) parents.push_back(read.storage);
     }
     const auto outputs = graph_.outputs[op];
-    for (auto output = outputs.begin(); output != outputs.end(); ++output) {
-      const i64 s = graph_.storage[*output];
-      if (s == *output) {
+    if (parents.size() * outputs.size() > kMostLinks) {
+      parents.resize(kMostLinks / outputs.size());
+      pool_.sampled = true;
+    }
+    for (i64 output : outputs) {
+      const i64 s = graph_.storage[output];
+      if (s == output) {
         pool_.announce(s);
         if (holds_.frozen_from[s] <= op) lock(s);
       }
-      const auto same_storage = [&](i64 other) { return graph_.storage[other] == s; };
-      if (graph_.is_source(s) || std::any_of(outputs.begin(), output, same_storage)) continue;
+      if (graph_.is_source(s) || std::exchange(charged_by_[s], op) == op) continue;
       pool_[s].cost += graph_.cost[op];
       pool_.link(parents, s);
     }
@@ -234,7 +240,8 @@ class Runtime {
   EvictionPool pool_;
   std::vector<int> locks_;
   std::vector<int> made_on_,
-      copy_;  // a tensor is valid if it was made on its storage's present copy
+      copy_;                     // a tensor is valid if it was made on its storage's present copy
+  std::vector<int> charged_by_;  // the last operator whose cost was added to each storage
   std::vector<Frame> frames_;
   std::vector<i64> missing_;
   i64 used_ = 0, clock_ = 1, repeat_cost_ = 0, next_poll_ = 0;

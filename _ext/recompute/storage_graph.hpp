@@ -19,7 +19,7 @@
 namespace planner {
 
 inline bool skipped_by_repeat(const Graph& graph, i64 op, i64 input) {
-  return graph.repeat_skips_updates[op] && std::ranges::count(graph.updates[op], input);
+  return graph.repeat_skips_updates[op] && graph.changes(op, input);
 }
 
 // For each operator, the last stage in which the plan rules allow a repeat of it. The operator's

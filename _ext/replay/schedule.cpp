@@ -240,12 +240,13 @@ class ScheduleWalk {
     i64 position = graph_.inputs.offsets[op];
     for (i64 input : graph_.inputs[op]) {
       const Word seed = unplanned_.read[position++];
-      if (updating || !std::ranges::count(graph_.updates[op], input)) {
+      if (updating || !graph_.changes(op, input)) {
         check(read_.emplace_back(find(input, seed)));
       }
     }
 
     written_.clear();
+    replaced_.clear();
     for (i64 output : graph_.outputs[op]) {
       if (graph_.is_view(output)) continue;
       const Value value = written_.emplace_back(find(output, unplanned_.written(op, output)));
@@ -253,12 +254,12 @@ class ScheduleWalk {
         throw Failure{"no-memory", output, step_};
       if (graph_.overwrites[output] == kNone) continue;
       const i64 old = graph_.storage[graph_.overwrites[output]];
-      if (!graph_.is_source(old)) forget_reads_of(old, value.address);
+      if (!graph_.is_source(old)) replaced_.emplace_back(old, value.address);
     }
     if (updating) {
       for (i64 updated : graph_.updates[op]) {
         const Value value = find(updated, unplanned_.written(op, graph_.storage[updated]));
-        forget_reads_of(written_.emplace_back(value).storage, value.address);
+        replaced_.emplace_back(written_.emplace_back(value).storage, value.address);
       }
     }
 
@@ -270,14 +271,13 @@ class ScheduleWalk {
     for (const Value& value : written_) check(value);
     // A real operator reads while it writes, so its inputs must outlast its outputs' arrival.
     if (!written_.empty()) {
-      for (const Value& value : read_) check(value);
+      std::ranges::sort(replaced_);
+      for (const Value& value : read_) {
+        if (!std::ranges::binary_search(replaced_, std::pair(value.storage, value.address)))
+          check(value);
+      }
     }
     last_run_[op] = step_;
-  }
-
-  void forget_reads_of(i64 storage, i64 address) {
-    std::erase_if(
-        read_, [&](const Value& old) { return old.storage == storage && old.address == address; });
   }
 
   const Graph& graph_;
@@ -296,6 +296,7 @@ class ScheduleWalk {
   std::vector<i64> sources_, arrivals_, departures_;
   std::size_t arrived_ = 0, departed_ = 0;
   std::vector<Value> read_, written_;
+  std::vector<std::pair<i64, i64>> replaced_;  // storages that this step writes over, and where
   i64 step_ = 0;
   Commands commands_;
 };

@@ -232,7 +232,7 @@ class Verifier {
       ++verdict_.recomputed_ops;
     }
     for (i64 input : graph_.inputs[op]) {
-      if (repeat && std::ranges::count(graph_.updates[op], input)) continue;
+      if (repeat && graph_.changes(op, input)) continue;
       need(in_callers_memory(input) || is_readable(input, step), {"read-missing", input, step});
       need(updated_at_[graph_.storage[input]] < first_run_[op], {"read-changed", input, step});
     }

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain, pairwise
 
 import numpy as np
@@ -53,6 +54,10 @@ class Lists:
     def __iter__(self) -> Iterator[list[int]]:
         values = self.values.tolist()
         return (values[first:last] for first, last in pairwise(self.offsets.tolist()))
+
+    @cached_property
+    def each_sorted(self) -> "Lists":
+        return Lists(self.offsets, self.values[np.lexsort((self.values, self.owners()))])
 
     def owners(self) -> Column:
         """The row that each of `values` belongs to."""
