@@ -16,7 +16,7 @@ from planner.cli import console
 from planner.cli.command import Command
 from planner.core import progress
 from planner.core.discovery import defined_in
-from planner.core.errors import InputError, NotApplicableError, PlannerError
+from planner.core.errors import BudgetError, InputError, InvalidPlanError, PlannerError
 from planner.formats.files import one_command
 
 _DEFECT = 70  # EX_SOFTWARE. Python's own status for a crash, 1, means that nothing fits.
@@ -36,9 +36,7 @@ def _status_of(run: Callable[[], int | None]) -> int:
         sys.stdout.flush()
     except PlannerError as error:
         console.error(error)
-        return (
-            InputError.exit_status if isinstance(error, NotApplicableError) else error.exit_status
-        )
+        return 1 if isinstance(error, BudgetError | InvalidPlanError) else InputError.exit_status
     except KeyboardInterrupt:
         console.error("interrupted")
         return _INTERRUPTED

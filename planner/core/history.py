@@ -1,4 +1,4 @@
-"""What a run-time allocator did while a trace was recorded. docs/out-of-memory.md lists the fields.
+"""What a run-time allocator did while a trace was recorded. docs/formats.md lists the fields.
 
 Times are those of the buffers: 0 is before the recording, and each event takes one step.
 """
