@@ -105,7 +105,7 @@ def compare(
     @cache
     def overheads() -> list[Overheads | None]:
         with console.stdout_kept_clean():
-            return [overheads_for_chart(trace, jobs) for trace in report.traces]
+            return [overheads_for_chart(each, traces[each.trace], jobs) for each in report.traces]
 
     saves: list[Callable[[], None]] = []
     if save_plan is not None:
@@ -124,9 +124,9 @@ def compare(
 
 def _load_all(
     arguments: list[str], device: str | None, passes: list[str], budget: Budget | None
-) -> tuple[list[Trace], list[str]]:
-    """One bad file does not stop the others."""
-    traces, errors = [], []
+) -> tuple[dict[Trace, Trace], list[str]]:
+    """Each transformed trace with its original. One bad file does not stop the others."""
+    traces, errors = {}, []
     for argument in arguments:
         try:
             paths = expand(argument)
@@ -135,7 +135,8 @@ def _load_all(
             errors.append(str(error))
         for path in paths:
             try:
-                traces.append(_transformed(load(path, device), passes, budget))
+                trace = load(path, device)
+                traces[_transformed(trace, passes, budget)] = trace
             except InputError as error:
                 errors.append(str(error))
     for message in errors:

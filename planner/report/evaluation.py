@@ -280,7 +280,7 @@ def with_bound(report: TraceReport) -> TraceReport:
     if cost is None:
         note = "the bound proves that no plan fits in the recorded order without offloading"
         return replace(report, notes=[*report.notes, note])
-    return replace(report, bound_cost=cost, bound_overhead=_share_of_cost(cost, request.trace))
+    return replace(report, bound_cost=cost, bound_overhead=_overhead(cost, request.trace))
 
 
 def _replay_chosen(report: TraceReport, backend: Backend) -> Replay | None:

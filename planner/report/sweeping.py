@@ -79,17 +79,19 @@ def sweep(
 
 
 def overheads_for_chart(
-    report: TraceReport, jobs: int | None, strategies: Sequence[str] = ()
+    report: TraceReport, recorded: Trace, jobs: int | None, strategies: Sequence[str] = ()
 ) -> series.Overheads | None:
-    """By default a comparison's recompute strategies, at a few budgets and under its options."""
+    """By default a comparison's recompute strategies, at a few budgets and under its options.
+
+    Checkpointing is predicted for the `recorded` trace, from before any pass.
+    """
     names = strategies or [r.strategy for r in report.results if r.role == "recompute"]
     if not names or not report.ops:
         return None
     sizes = sorted(set(_spread(report.request, _CHART_STEPS)), reverse=True)
     requests = [replace(report.request, budget=size) for size in sizes]
     points = _run(requests, choose_each(names), True, jobs, None).points
-    # A split trace is no longer what PyTorch would checkpoint.
-    blocks = None if report.unsplit_cost else checkpoint_every_block(report.trace)
+    blocks = checkpoint_every_block(recorded)
     return series.overheads(points, blocks and (blocks.peak_bytes, blocks.recompute_overhead))
 
 

@@ -97,7 +97,7 @@ def _footnotes(report: TraceReport) -> Iterator[str]:
         if result.host_bytes:
             remarks.append(
                 f"it holds up to {format_bytes(result.host_bytes)} on the host, and "
-                f"{(result.stall_cost or 0) / cost:.1%} of overhead is waiting for copies"
+                f"waiting for copies adds {(result.stall_cost or 0) / cost:.1%}"
             )
         if any(remarks):
             yield f"{result.strategy}: {'; '.join(filter(None, remarks))}"
@@ -105,8 +105,8 @@ def _footnotes(report: TraceReport) -> Iterator[str]:
         yield f"Each overhead includes {report.cost / cost - 1:.1%} for the split."
     if report.bound_overhead is not None:
         yield (
-            "In the recorded order and without offloading, no plan of that size can recompute "
-            f"less than {report.bound_overhead:.1%}."
+            "In the recorded order and without offloading, no plan of that size can have "
+            f"less than {report.bound_overhead:.1%} overhead."
         )
 
 

@@ -30,7 +30,7 @@ def describe(points: Sequence[TraceReport]) -> Document:
     yield Table(">" * (2 + len(names)), rows, ["budget", "of peak", *names])
     footnotes = list(_first_failures(points))
     if bounded:
-        footnotes.append("The bound is on recomputation in the recorded order, without offloading.")
+        footnotes.append("The bound is for plans in the recorded order, without offloading.")
     if caveat := cost_caveat(first):
         footnotes.append(f"The {caveat}.")
     yield from (Paragraph(line, "faint", indented=True) for line in footnotes)

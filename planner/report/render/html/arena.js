@@ -23,12 +23,17 @@ function flightTraces({ layout, buffers }, unit) {
     const middle = (copy) => (layout.offset[copy] + buffers.size[layout.buffer[copy]] / 2) / unit.bytes;
     const colour = themed("ink");
     return flights.length ? [{
-      name: toHost ? "copy to the host" : "copy to the device",
       x: flights.flatMap(([, , from, to]) => [from, to, null]),
       y: flights.flatMap(([copy]) => [middle(copy), middle(copy), null]),
-      mode: "lines+markers",
+      mode: "lines",
       line: { color: colour, width: 1 },
-      marker: { color: colour, line: { width: 0 }, symbol: toHost ? "triangle-up" : "triangle-down", size: flights.flatMap(() => [8, 0, 0]) },
+      showlegend: false,
+    }, {
+      name: toHost ? "copy to the host" : "copy to the device",
+      x: flights.map(([, , from]) => from),
+      y: flights.map(([copy]) => middle(copy)),
+      mode: "markers",
+      marker: { color: colour, symbol: toHost ? "triangle-up" : "triangle-down", size: 8 },
     }] : [];
   });
 }
