@@ -61,7 +61,8 @@ def save_trace_page(
     if not history_of(trace):  # which has addresses of its own
         [report] = evaluate(trace, _QUICK_PACK, replay="off").traces
         plans = [replace(report.plan, strategy="pack")] if report.plan else []
-        overheads = overheads_for_chart(report, trace, jobs, ["remat"]) if with_overheads else None
+        if with_overheads:
+            overheads = overheads_for_chart(report, trace, jobs, ["remat"])
     view = _view(trace, plans, recorded_first=True)
     view = _with_heap(
         replace(view, budget=budget, budget_name="capacity", overheads=overheads), at, capacity
