@@ -1,5 +1,6 @@
 """Turns calls on storages that change in place into a trace, where each buffer is written once."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -89,10 +90,13 @@ class TraceBuilder:
         """
         read = {window: self.name(window) for window in reads}
         op.inputs = [buffer.id for buffer in read.values()]
+        names_in = defaultdict(list)
+        for window, buffer in read.items() if writes else ():
+            names_in[window.storage].append(buffer.id)
         for storage in writes:
             old = self.current[storage]
             if old.maker is None:
-                op.updates += (read[window].id for window in read if window.storage is storage)
+                op.updates += names_in[storage]
             else:
                 op.inputs.append(old.whole.id)
                 op.outputs.append(self._new_version(storage, op).id)

@@ -9,7 +9,7 @@ from torch._C._dynamo import eval_frame
 from torch._C._profiler import ProfilerConfig, ProfilerState, _ExperimentalConfig
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
 
 __all__ = ["DispatchMode", "OpOverload"]
 
@@ -39,6 +39,11 @@ def never_compile(function: Callable[..., Any]) -> None:
     """Keeps `torch.compile` out of a function and all that it calls, without importing it."""
     skip = eval_frame._FrameAction.SKIP
     eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
+
+
+def next_mode() -> object:
+    """Inside a mode's handler, the one below it."""
+    return _get_current_dispatch_mode()
 
 
 def schema_of(function: OpOverload) -> Any:

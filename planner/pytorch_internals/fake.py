@@ -16,7 +16,7 @@ from torch._ops import OpOverload
 from torch.utils import _device
 
 _FIRST_GPU_INDEX = 64
-_AUTOCAST = torch._C.DispatchKey.AutocastCUDA  # type: ignore[attr-defined]
+_AUTOCAST = torch._C.DispatchKey.AutocastCUDA
 _TENSOR_DEVICE = torch._C.TensorBase.__dict__["device"].__get__
 _STORAGE_DEVICE = torch._C.StorageBase.__dict__["device"].__get__
 
@@ -57,13 +57,13 @@ class _Wrapper(torch.Tensor):
     """Only a subclass can be made on a device of one's choice."""
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         raise NotImplementedError
 
 
 @cache
 def _seed(device: torch.device, dtype: torch.dtype) -> torch.Tensor:
-    with torch.inference_mode(False), unwatched():
+    with torch.inference_mode(False), without_dispatch_modes(), without_function_modes():
         seed = torch.empty(0, dtype=dtype, device=HOST)
         if device != HOST:
             seed.data = torch.Tensor._make_wrapper_subclass(
@@ -73,7 +73,7 @@ def _seed(device: torch.device, dtype: torch.dtype) -> torch.Tensor:
 
 
 def storage_at(address: int, size: int, device: torch.device) -> torch.UntypedStorage:
-    return torch._C._construct_storage_from_data_pointer(address, device, size)
+    return torch._C._construct_storage_from_data_pointer(address, device, size)  # type: ignore[return-value]
 
 
 def tensor_on(
@@ -84,11 +84,9 @@ def tensor_on(
         return seed.detach().set_(storage, offset, shape, strides)
 
 
-@contextmanager
-def unwatched() -> Iterator[None]:
-    """No dispatch mode, and no default device, sees what runs inside."""
-    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
-        yield
+# Inside both, no dispatch mode and no default device sees what runs.
+without_dispatch_modes: Any = torch._C._DisableTorchDispatch
+without_function_modes: Any = torch._C.DisableTorchFunction
 
 
 @contextmanager
@@ -97,13 +95,13 @@ def stand_ins_shown_as_cuda() -> Iterator[None]:
     make_wrapper, set_default = torch.Tensor._make_wrapper_subclass, _device.DeviceContext.__init__
 
     def make_on_stand_in(*args: Any, device: Any = None, **kwargs: Any) -> Any:
-        return make_wrapper(*args, device=device and stand_in_for(device), **kwargs)
+        return make_wrapper(*args, **kwargs | {"device": device and stand_in_for(device)})
 
     def set_default_gpu(context: Any, device: Any) -> None:
         set_default(context, as_shown(stand_in_for(device)))
 
     with ExitStack() as stack:
-        tensor_attributes = {
+        tensor_attributes: Any = {
             "device": property(lambda tensor: as_shown(_TENSOR_DEVICE(tensor))),
             "is_cuda": property(on_gpu),
             "is_cpu": property(lambda tensor: true_device(tensor) == HOST),
@@ -158,9 +156,16 @@ def kernels_replaced(key: str, kernels: Mapping[str, Kernel]) -> Iterator[None]:
         yield
 
 
+def views_unwatched() -> AbstractContextManager[object]:
+    """The commonest views skip dispatch modes, and tensor subclasses too."""
+    names = ["view", "_unsafe_view", "t", "transpose.int", "permute", "expand", "unsqueeze"]
+    names += ["slice.Tensor", "select.int", "detach", "alias"]
+    return kernels_replaced("Python", dict.fromkeys(names, torch.library.fallthrough_kernel))
+
+
 def cuda_autocast_reached() -> AbstractContextManager[object]:
     """Only a CUDA tensor would lead the dispatcher to these kernels."""
-    return torch._C._IncludeDispatchKeyGuard(_AUTOCAST)  # type: ignore[no-any-return, attr-defined]
+    return torch._C._IncludeDispatchKeyGuard(_AUTOCAST)
 
 
 def below_autocast() -> AbstractContextManager[object]:
@@ -172,7 +177,7 @@ def finished_work(result: Any) -> Any:
     """What a collective returns."""
     future: torch.futures.Future[Any] = torch.futures.Future()
     future.set_result(result)
-    return torch._C._distributed_c10d._create_work_from_future(future).boxed()
+    return torch._C._distributed_c10d._create_work_from_future(future).boxed()  # type: ignore[attr-defined]
 
 
 def register_fake_process_group() -> None:
@@ -192,6 +197,6 @@ def loading_in_process() -> AbstractContextManager[object]:
 
     def iterate(self: Any) -> Any:
         vars(self).update(num_workers=0, timeout=0, persistent_workers=False, pin_memory=False)
-        return in_process(self)  # type: ignore[no-untyped-call]
+        return in_process(self)
 
     return patch.object(loader.DataLoader, "_get_iterator", iterate)

@@ -157,16 +157,15 @@ def _record(path: Path, settings: Settings) -> Trace:
     with ExitStack() as stack:
         scope = stack.enter_context(_as_main(path, settings.arguments))
         if settings.fake:
-            from planner.recording.pytorch.fake.running import on_fake_gpu, saving_no_weights
+            from planner.recording.pytorch.fake.running import script_on_fake_gpu
 
             card = find_card(settings.gpu) if settings.gpu else DEFAULT_CARD
-            stack.enter_context(on_fake_gpu(card, notes.setdefault))
 
             def stop_at_save() -> NoReturn:
                 notes.setdefault("the script was stopped where it would have saved fake weights")
                 window.stop()
 
-            stack.enter_context(saving_no_weights(stop_at_save))
+            stack.enter_context(script_on_fake_gpu(card, notes.setdefault, stop_at_save))
         stack.enter_context(_step_counter(tree, path, settings, window, notes.setdefault))
         with window:
             _run(tree, path, scope, settings)

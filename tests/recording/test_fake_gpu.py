@@ -16,7 +16,7 @@ import planner
 from planner.core.cards import CARDS, find_card
 from planner.core.records import buffer_records, op_records
 from planner.recording.pytorch.fake import autocast
-from planner.recording.pytorch.fake.running import on_fake_gpu
+from planner.recording.pytorch.fake.running import on_fake_gpu, script_on_fake_gpu
 from planner.recording.pytorch.script_tape import ScriptTape
 from tests.support.cli import run
 from traces.workloads import Training
@@ -28,7 +28,7 @@ CUBLAS = 64 * MIB
 @pytest.fixture
 def notes():
     found = set()
-    with on_fake_gpu(CARDS["h100"], found.add):
+    with script_on_fake_gpu(CARDS["h100"], found.add, pytest.fail):
         yield found
 
 

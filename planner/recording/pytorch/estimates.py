@@ -9,6 +9,7 @@ from planner.core.builder import is_contiguous
 from planner.core.cards import Card
 from planner.core.units import round_up
 from planner.recording.pytorch.call_log import Call, Operand
+from planner.recording.pytorch.operators import Operator
 
 _KERNEL_NS = 2_000  # the least that a kernel takes, however small
 # The shares of a card's published rates that kernels of each kind reach.
@@ -30,6 +31,11 @@ _REDUCTIONS = ("sum", "mean", "var", "max", "min", "softmax", "norm", "pool", "t
 _NEED_CONTIGUOUS = ("softmax", "layer_norm", "rms_norm")
 _ATTENTION_TILE = 128
 _ROWS_PER_PARTIAL_SUM = 10  # in the gradient of an embedding
+
+
+def reads_arguments(operator: Operator) -> bool:
+    """Whether its estimates depend on more than its tensors."""
+    return aten.is_attention(operator.name) or "convolution" in operator.name
 
 
 def _bytes(operand: Operand) -> int:

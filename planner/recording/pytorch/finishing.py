@@ -29,7 +29,7 @@ def finish(log: CallLog, name: str, wanted: torch.device | None, card: Card) -> 
     if device.type == "cuda" and log.estimated:
         for call in calls:
             call.workspace = estimates.workspace(call)
-        log.storages += _cublas_workspaces(calls, device, card)
+        log.storages += cublas_workspaces(calls, device, card)
     elif device.type == "cuda" and calls:
         log.storages += _unseen_memory(log, calls, device)
     return Trace(
@@ -54,7 +54,7 @@ def _find(wanted: torch.device, log: CallLog) -> torch.device:
     raise InputError(f"nothing ran on {wanted}; the tape saw {', '.join(map(str, used))}")
 
 
-def _cublas_workspaces(calls: list[Call], device: torch.device, card: Card) -> list[Storage]:
+def cublas_workspaces(calls: list[Call], device: torch.device, card: Card) -> list[Storage]:
     """The backward pass has a thread of its own, and so a second workspace."""
     threads = {c.phase == "backward" for c in calls if c.operator.name in aten.MATRIX_PRODUCTS}
     return [Storage(card.cublas_workspace_bytes, device, "workspace", None) for _ in threads]

@@ -26,7 +26,7 @@ from planner.recording.pytorch.operators import (
     tensors_in,
 )
 from planner.recording.pytorch.shared_context import SharedContext
-from planner.recording.pytorch.sites import Sites, frames
+from planner.recording.pytorch.sites import Site, Sites, frames
 
 _PROFILER_NOTE = "a profiler was running, so the workspaces of operators on the CPU are left out"
 _recorders: list["Recorder"] = []
@@ -118,29 +118,9 @@ class Recorder(Interceptor):  # type: ignore[no-untyped-call]
         else:
             reading = self._run_on_host(run, operator, inputs, arguments)
 
-        known, results = len(self.log.storages), tensors_in([reading.result])
-        node = autograd.running_node()
-        self.ran_backward |= node is not None
-        phase = self._next_phase(node)
-        kind = "gradient" if phase == "backward" else "activation"
-        if phase == "optimizer" and self._in_optimizer:
-            kind = "optimizer-state"
-        elif phase == "backward" and self._sites.in_module:  # checkpointing repeats the forward
-            kind = "activation"
-        call = Call(
-            operator,
-            inputs,
-            [self._operand(tensor, kind) for tensor in dense_parts(written)],
-            [self._operand(tensor, kind) for tensor in dense_parts(results)],
-            self.log.storages[known:],
-            operator.is_random(args, kwargs),
-            self._sites.here(node),
-            phase,
-            arguments,
-        )
-        for storage in call.created:
-            storage.born = len(self.log.calls)
-        self.log.calls.append(call)
+        results, node = tensors_in([reading.result]), autograd.running_node()
+        site, random = self._sites.here(node), operator.is_random(args, kwargs)
+        call = self._log_call(operator, inputs, written, results, node, site, arguments, random)
         self.log.estimated |= no_data or any(map(dispatch.has_no_data, results))
         self._charges.charge(call, reading)
 
@@ -199,6 +179,34 @@ class Recorder(Interceptor):  # type: ignore[no-untyped-call]
         for state in optimizer.state.values():
             if isinstance(state, dict):
                 self._label(tensors_in(state.values()), "optimizer-state")
+
+    def _log_call(
+        self,
+        operator: Operator,
+        inputs: list[Operand],
+        written: list[torch.Tensor],
+        results: list[torch.Tensor],
+        node: Any,
+        site: Site,
+        arguments: dict[str, Any],
+        random: bool,
+    ) -> Call:
+        known, phase = len(self.log.storages), self._next_phase(node)
+        self.ran_backward |= node is not None
+        if phase == "optimizer" and self._in_optimizer:
+            kind = "optimizer-state"
+        else:  # a module that runs in the backward pass is being repeated by checkpointing
+            kind = "gradient" if node and not self._sites.in_module else "activation"
+        changed, outputs = (
+            [self._operand(part, kind) for part in dense_parts(tensors)]
+            for tensors in (written, results)
+        )
+        created = self.log.storages[known:]
+        for storage in created:
+            storage.born = len(self.log.calls)
+        call = Call(operator, inputs, changed, outputs, created, random, site, phase, arguments)
+        self.log.calls.append(call)
+        return call
 
     def _run_on_host(
         self, run: partial[Any], operator: Operator, inputs: list[Operand], arguments: Keywords

@@ -68,7 +68,7 @@ class _Autocast:
         ):
             return tensor.to(dtype)
         if id(tensor) not in self.weights:
-            with torch.enable_grad():  # type: ignore[no-untyped-call]
+            with torch.enable_grad():
                 self.weights[id(tensor)] = tensor, tensor.to(dtype)
         return self.weights[id(tensor)][1]
 

@@ -81,7 +81,7 @@ def _generators_on_the_host() -> type:
         def __call__(cls, device: Any = None) -> torch.Generator:
             return generator()
 
-    return AnyGenerator("Generator", (generator,), {})  # type: ignore[no-any-return]
+    return AnyGenerator("Generator", (generator,), {})
 
 
 def _answers(card: Card) -> dict[str, Any]:

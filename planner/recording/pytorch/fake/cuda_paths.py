@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.backends import cuda as switches
 
 from planner.core.cards import Card
 from planner.pytorch_internals import dispatch, fake
@@ -73,6 +72,7 @@ def _aligned(mask: Tensor, query: Tensor, key: Tensor) -> Tensor:
 def _attention_kernel(card: Card, operands: list[Tensor], mask: Tensor | None, causal: bool) -> str:
     """The first that can serve. cuDNN's comes earlier on some cards, and keeps the same tensors."""
     query, key, value = operands
+    switches: Any = torch.backends.cuda
     strided = [*operands, mask] if mask is not None and mask.shape[-1] > 1 else operands
     if any(t.dim() != 4 or not t.numel() for t in operands) or any(
         t.stride(-1) != 1 for t in strided

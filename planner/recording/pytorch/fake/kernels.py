@@ -32,6 +32,7 @@ from planner.recording.pytorch.operators import Arguments, Keywords, Operator, t
 _QUESTIONS = ("equal", "allclose", "is_pinned")
 _UNCHANGED = ("::wait_tensor", "::_wrap_tensor_autograd")
 _DEAR = ("convolution", "attention", "rnn", "_mm")
+_WEIGHT_MAKERS = ("empty", "empty_like", "zeros_like")  # such a matrix's values decide nothing
 _NOT_COMPUTED = object()
 
 
@@ -44,7 +45,7 @@ class FakeKernels(Interceptor):  # type: ignore[no-untyped-call]
         self._layouts = Layouts()
 
     def intercept(self, operator: Operator, args: Arguments, kwargs: Keywords) -> Any:
-        with fake.unwatched():
+        with fake.without_dispatch_modes(), fake.without_function_modes():
             if operator.name in ("resize_", "resize_as_"):
                 _make_room(args[0], getattr(args[1], "shape", args[1]))
             elif not (operator.is_view or operator.name == "set_" or dispatch.faking()):
@@ -131,7 +132,10 @@ class _Call:
     def shaped_as(self, layouts: Any) -> Any:
         found: list[Layout | Argument] = []
         mapped(found.append, layouts, Layout | Argument)
-        values = self._try_computing(all(isinstance(f, Argument) or f.is_small for f in found))
+        is_small = all(isinstance(layout, Argument) or layout.is_small for layout in found)
+        if self.operator.name in _WEIGHT_MAKERS and self.device != fake.HOST:
+            is_small &= not layouts.dtype.is_floating_point or len(layouts.shape) < 2
+        values = self._try_computing(is_small)
         is_real = self.device == fake.HOST and not any(map(placeholder_of, self.written))
         if values is not _NOT_COMPUTED and is_real and not self.guess:
             return values

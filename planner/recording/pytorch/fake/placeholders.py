@@ -66,7 +66,7 @@ def _zeros() -> Any:
 
 
 def new_storage(size: int, device: torch.device, is_small: bool) -> torch.UntypedStorage:
-    memory = torch.UntypedStorage(size) if is_small else None
+    memory = torch.UntypedStorage(size) if is_small else None  # type: ignore[no-untyped-call]
     nowhere = _zeros().ctypes.data + next(_addresses) % (_MAPPED_BYTES // 2)
     storage: Any = fake.storage_at(nowhere if memory is None else memory.data_ptr(), size, device)
     storage.placeholder = Placeholder(size, memory)
@@ -103,7 +103,7 @@ def set_values(tensor: torch.Tensor, values: torch.Tensor, guess: str | None) ->
 
 def read(tensor: torch.Tensor, note: Callable[[str], None]) -> torch.Tensor:
     """Its values, made up if need be."""
-    with fake.unwatched():
+    with fake.without_dispatch_modes(), fake.without_function_modes():
         placeholder, values = placeholder_of(tensor), values_of(tensor)
         if placeholder and (values is None or placeholder.guess):
             note(placeholder.guess or MADE_UP)
@@ -123,14 +123,14 @@ def readable(note: Callable[[str], None]) -> Iterator[None]:
         def on_values(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
             if placeholder_of(tensor) is None:
                 return method(tensor, *args, **kwargs)
-            with fake.unwatched():
+            with fake.without_dispatch_modes(), fake.without_function_modes():
                 return method(read(tensor, note), *args, **kwargs)
 
         return on_values
 
     def describe(tensor: torch.Tensor, **options: Any) -> str:
         if placeholder_of(tensor) is None:
-            return show(tensor, **options)
+            return show(tensor, **options)  # type: ignore[no-any-return, no-untyped-call]
         return f"tensor(..., device='{tensor.device}', size={tuple(tensor.shape)})"
 
     def stated_size(storage: Any) -> int:

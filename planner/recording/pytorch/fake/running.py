@@ -26,13 +26,11 @@ class _Inspector(pickle.Pickler):
     def persistent_id(self, item: Any) -> Any:
         if isinstance(item, torch.Tensor) and placeholders.placeholder_of(item):
             self._stop()
-        return 0 if torch.is_storage(item) else None  # type: ignore[no-untyped-call]
+        return 0 if torch.is_storage(item) else None
 
 
 @contextmanager
-def saving_no_weights(stop: Callable[[], NoReturn]) -> Iterator[None]:
-    """Calls `stop` before tensors without values can replace a real checkpoint."""
-
+def _saving_no_weights(stop: Callable[[], NoReturn]) -> Iterator[None]:
     def guarded(save: Callable[..., Any]) -> Callable[..., Any]:
         def save_if_real(contents: Any, *args: Any, **kwargs: Any) -> Any:
             _Inspector(stop).dump(contents)
@@ -56,7 +54,7 @@ def _as_one_rank() -> Iterator[None]:
         fake.register_fake_process_group()
         rank = rank if rank >= 0 else int(os.environ.get("RANK", 0))
         ranks = world_size if world_size > 0 else int(os.environ.get("WORLD_SIZE", 1))
-        start("fake", rank=rank, world_size=ranks, store=distributed.HashStore())
+        start("fake", rank=rank, world_size=ranks, store=distributed.HashStore())  # type: ignore[attr-defined]
 
     was_started = distributed.is_initialized()
     try:
@@ -74,14 +72,26 @@ def on_fake_gpu(card: Card, note: Callable[[str], None]) -> Iterator[None]:
     with (
         # Other threads are not covered, and kernels from a hub could only run on a real GPU.
         patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1", USE_HUB_KERNELS="NO"),
-        fake.loading_in_process(),
         _as_one_rank(),
         fake.stand_ins_shown_as_cuda(),
         cuda_api.answering_as(card),
         cuda_paths.taking_cuda_paths(card, note),
         autocast.casting_as_cuda(),
         placeholders.readable(note),
-        cuda_api.NumberedDevices(),  # type: ignore[no-untyped-call]
         FakeKernels(note).intercepting(),
+    ):
+        yield
+
+
+@contextmanager
+def script_on_fake_gpu(
+    card: Card, note: Callable[[str], None], stop: Callable[[], NoReturn]
+) -> Iterator[None]:
+    """With what a user's whole program may also need. `stop` ends it before it saves weights."""
+    with (
+        on_fake_gpu(card, note),
+        fake.loading_in_process(),
+        _saving_no_weights(stop),
+        cuda_api.NumberedDevices(),
     ):
         yield

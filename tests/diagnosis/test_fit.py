@@ -1,0 +1,223 @@
+"""`planner fit`, against an H100's measurements and against real runs of small models."""
+
+import json
+import shlex
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+
+from planner.core.cards import CARDS
+from planner.diagnosis.fit.configs import read_architecture
+from planner.diagnosis.fit.setups import Setup
+from planner.diagnosis.fit.trials import Trials
+from planner.recording.pytorch.fake.running import on_fake_gpu
+from tests.recording.test_fake_gpu import MEASURED
+from tests.support.cli import run
+from traces.workloads import RECIPES
+
+SMALL = {
+    "model_type": "llama",
+    "architectures": ["LlamaForCausalLM"],
+    "num_hidden_layers": 2,
+    "hidden_size": 1024,
+    "intermediate_size": 4096,
+    "num_attention_heads": 8,
+    "vocab_size": 4096,
+}
+WEIGHTS = 2 * 4096 * 1024 + 2 * (4 * 1024**2 + 3 * 4096 * 1024 + 2 * 1024) + 1024
+
+
+@pytest.fixture(autouse=True)
+def in_a_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def saved(**fields):
+    Path("config.json").write_text(json.dumps(SMALL | fields))
+    return "config.json"
+
+
+def sizing(config, **setup):
+    """Without the searches for a batch and for remedies."""
+    with on_fake_gpu(CARDS["h100"], print):
+        trials = Trials(read_architecture(config, None), CARDS["h100"], 2**40)
+        return trials.size(Setup(**{"batch": 1, "length": 64} | setup))
+
+
+@pytest.mark.parametrize("name", ["gpt2", "llama", "bert", "vit"])
+def test_the_peak_is_that_measured_on_an_h100(name):
+    recipe = RECIPES[name]
+    config = getattr(transformers, recipe.architecture).config_class(**recipe.full.config)
+    config.architectures = [recipe.architecture]
+    config.save_pretrained("model")
+    batch, length = recipe.full.shape
+    precision = "bf16" if recipe.weights == torch.bfloat16 else "bf16-mixed"
+    found = sizing("model", batch=batch, length=length, precision=precision)
+    assert found.peak_bytes == pytest.approx(MEASURED[name][0] * 1e9, rel=0.03)
+    assert found.peak_bytes <= found.expandable_reserved_bytes <= 1.05 * found.peak_bytes
+
+
+@pytest.mark.parametrize(
+    ("setup", "weights", "gradients", "state"),
+    [
+        ({}, 2, 2, 4),
+        ({"precision": "bf16-mixed"}, 4, 4, 8),
+        ({"optimizer": "adamw-foreach"}, 2, 2, 6),
+        ({"optimizer": "sgd", "precision": "fp32"}, 4, 4, 4),
+        ({"optimizer": "adamw-8bit"}, 2, 2, 2.03 + 6 * 4096 * 1024 / WEIGHTS),
+        ({"inference": True}, 2, 0, 0),
+    ],
+)
+def test_bytes_for_each_weight(setup, weights, gradients, state):
+    largest = sizing(saved(), **setup).largest
+    found = [largest[part] / WEIGHTS for part in ("weights", "gradients", "optimizer_state")]
+    assert found == pytest.approx([weights, gradients, state], rel=0.005)
+
+
+def test_a_type_in_the_config_changes_nothing():
+    plain = sizing(saved())
+    assert sizing(saved(torch_dtype="float32")) == sizing(saved(dtype="float16")) == plain
+
+
+def test_a_tied_head_counts_once_and_every_expert_counts():
+    def weights(**fields):
+        return sizing(saved(**fields)).largest["weights"]
+
+    assert weights() - weights(tie_word_embeddings=True) == 2 * 4096 * 1024
+    mixture = {"model_type": "mixtral", "architectures": ["MixtralForCausalLM"]}
+    few, many = (weights(**mixture, num_local_experts=count) for count in (4, 8))
+    assert many - few == 2 * 2 * 4 * (3 * 4096 * 1024 + 1024)
+
+
+def test_lora_trains_only_adapters_and_four_bits_shrink_the_rest():
+    adapters = 2 * 8 * (4 * 2 * 1024 + 3 * (1024 + 4096))
+    lora, narrow = sizing(saved(), lora=8), sizing(saved(), lora=8, four_bit=True)
+    assert lora.largest["gradients"] == narrow.largest["gradients"] == 2 * adapters
+    assert sizing(saved(), lora=8, float32_adapters=True).largest["gradients"] == 4 * adapters
+    linear = WEIGHTS - 2 * 4096 * 1024
+    saving = lora.largest["weights"] - narrow.largest["weights"]
+    assert saving == pytest.approx(linear * (2 - 0.5 - 1 / 64), rel=0.005)
+
+
+def test_ranks_share_the_state_and_accumulation_keeps_the_gradients():
+    assert sizing(saved(), ranks=4).largest["optimizer_state"] == pytest.approx(WEIGHTS, rel=0.005)
+    once, twice = (sizing(saved(), batch=8, length=2048, accumulate=n) for n in (1, 2))
+    assert twice.peak_bytes - once.peak_bytes == pytest.approx(2 * WEIGHTS, rel=0.25)
+
+
+LATENT = {"kv_lora_rank": 32, "q_lora_rank": 32, "first_k_dense_replace": 2}
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"head_dim": 32},
+        {"num_key_value_heads": 2},
+        {"model_type": "mistral", "sliding_window": 16, "num_key_value_heads": 4},
+        {"model_type": "deepseek_v3", "num_key_value_heads": 8, **LATENT},
+    ],
+)
+def test_the_kv_cache_is_a_real_models(fields):
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "vocab_size": 64, "architectures": None}
+    config = saved(**sizes | fields)
+    model = transformers.AutoModelForCausalLM.from_config(read_architecture(config, None).config)
+    with torch.no_grad():
+        cache = model(torch.ones(2, 64, dtype=torch.int64)).past_key_values
+    real = sum(t.untyped_storage().nbytes() for c in cache.layers for t in (c.keys, c.values))
+    found = sizing(config, batch=2, inference=True, precision="fp32").largest["kv_cache"]
+    assert found == pytest.approx(real, abs=1024)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "task", "fields"),
+    [
+        ("t5", None, {"num_layers": 1}),
+        ("roberta", None, {"max_position_embeddings": 514}),
+        ("bert", "token-classifier", {}),
+        ("llama", "Text_Classifier", {}),
+        ("vit", None, {}),
+    ],
+)
+def test_each_kind_of_head_trains_with_lora(model_type, task, fields):
+    architecture = read_architecture(saved(model_type=model_type, architectures=[], **fields), task)
+    with on_fake_gpu(CARDS["h100"], print):
+        setup = Setup(batch=2, length=architecture.usual_length(), lora=4)
+        largest = Trials(architecture, CARDS["h100"], 2**40).size(setup).largest
+    assert 0 < largest["gradients"] < largest["weights"] / 20
+
+
+QUESTION = ("--gpu", "2.5GiB", "--length", 2048)
+
+
+def test_no_comes_with_remedies_that_really_fit():
+    result = run("fit", saved(), *QUESTION, "--batch", 8, "--json")
+    answer = result.json
+    assert (result.status, answer["fits"], answer["capacity_bytes"]) == (1, False, 5 * 2**29)
+    parts = [*answer["at_peak_bytes"].values(), answer["allocator_waste_bytes"]]
+    assert sum(parts) + answer["context_bytes"] == answer["needed_bytes"]
+
+    remedies = answer["remedies"]
+    names = " ".join(remedy["name"] for remedy in remedies)
+    assert all(word in names for word in ("accumulated", "planner.compile", "LoRA"))
+    ranks = [(not remedy["same_training"], remedy["time_overhead"]) for remedy in remedies]
+    assert ranks == sorted(ranks)
+    assert all(remedy["needed_bytes"] <= answer["capacity_bytes"] for remedy in remedies)
+    for remedy in [remedy for remedy in remedies if remedy["options"]][-2:]:
+        options = shlex.split(remedy["options"])
+        again = run("fit", "config.json", *QUESTION, "--batch", 8, *options, "--json")
+        assert (again.status, again.json["peak_bytes"]) == (0, remedy["peak_bytes"])
+
+    room, largest = answer["capacity_bytes"] - answer["context_bytes"], answer["largest_batch"]
+    reserved = [
+        sizing("config.json", batch=largest + n, length=2048).reserved_bytes for n in (0, 1)
+    ]
+    assert reserved[0] <= room < reserved[1]
+
+
+def test_yes_in_words_and_as_a_page():
+    Path("config.json").write_text(json.dumps(SMALL), "utf-16")
+    result = run("fit", ".", "--gpu", "RTX 4090", "--precision", "BF16", "--html", "fit.html")
+    assert (result.status, "Yes, it fits" in result.stdout) == (0, True)
+    assert "optimizer state" in result.stdout
+    assert "Yes, it fits" in Path("fit.html").read_text()
+
+
+def test_no_code_is_run_from_a_models_folder():
+    Path("mine.py").write_text("open('ran', 'w')")
+    own_code = {"AutoConfig": "mine.Config", "AutoModelForCausalLM": "mine.Model"}
+    sizing(saved(auto_map=own_code, _attn_implementation="someone/kernel"))
+    result = run("fit", saved(model_type="mine", auto_map=own_code), "--gpu", "h100")
+    assert (result.status, "cannot model 'mine'" in result.stderr) == (2, True)
+    assert not Path("ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("fields", "options", "cause"),
+    [
+        ({"architectures": ["LlamaModel"]}, [], "cannot model 'LlamaModel'; choose a head"),
+        ({"quantization_config": {"quant_method": "awq"}}, [], "quantized with 'awq'"),
+        ({"model_type": None, "peft_type": "LORA"}, [], "give its base model"),
+        ({"hidden_size": "wide"}, [], "transformers refuses it"),
+        ({"model_type": "gpt2", "architectures": None}, ["--length", 4096], "1024 positions"),
+        ({}, ["--task", "image-classifier"], "cannot model the task image-classifier"),
+        ({}, ["--optimizer", "lion"], "cannot model the optimizer 'lion'"),
+        ({}, ["--precision", "fp8"], "cannot model the precision 'fp8'"),
+        ({}, ["--4bit"], "cannot be trained"),
+        ({}, ["--ranks", 2, "--inference"], "cannot model FSDP with --inference"),
+        ({}, ["--gpu", "tpu"], "unknown GPU 'tpu'"),
+        ({}, ["--gpu", "24"], "unknown GPU '24'"),
+        ({}, ["--gpu", "512MiB"], "--context"),
+        ({}, ["--html", "config.json"], "would overwrite"),
+    ],
+)
+def test_what_it_cannot_model_is_refused_by_name(fields, options, cause):
+    result = run("fit", saved(**fields), "--gpu", "h100", *options)
+    assert (result.status, result.stderr.count("\n")) == (2, 1)
+    assert cause in result.stderr
+
+
+def test_a_missing_config_is_not_looked_for_on_the_hub():
+    result = run("fit", "./missing", "--gpu", "h100")
+    assert (result.status, "no such file" in result.stderr.lower()) == (2, True)
