@@ -34,10 +34,13 @@ def _repeats(timeline: Timeline) -> tuple[Column, bool] | None:
             within = (last >= uses[1]) & (first <= uses[-1]) & (count > 0)
             outside = (count > 0) & ((last < uses[0]) | (first > uses[-1]))
             sites = np.flatnonzero(within) - 1, np.flatnonzero(outside) - 1
-            if timeline.sources.is_inner_loop(*sites):
-                return None
             one_repeat = timeline.buffer[births[uses[-2] : uses[-1]]]
-            return start[births[uses]], timeline.sources.spans_whole_steps(one_repeat)
+            certain = timeline.sources.spans_whole_steps(one_repeat)
+            # Other work that follows the last repeat is a model's head, after its layers.
+            has_head = ((count > 0) & (first > uses[-1])).any()
+            if timeline.sources.is_inner_loop(*sites) or (has_head and not certain):
+                return None
+            return start[births[uses]], certain
     return None
 
 

@@ -28,6 +28,7 @@ _COLUMNS = {
 }
 _BLANK = {"offset": NONE, "alignment": 1}
 _TITLE_LINES = 50
+_SNIFFED_LETTERS = 300  # the sniffer is far slower than linear on a line full of quotes
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ def _find_header(text: str) -> _Header | None:
             break
         try:
             unpadded = re.sub(r"(?<=[,;])\s+", "", line.strip(" \n"))
-            delimiter = sniffer.sniff(unpadded, _DELIMITERS).delimiter
+            delimiter = sniffer.sniff(unpadded[:_SNIFFED_LETTERS], _DELIMITERS).delimiter
             [cells] = csv.reader([line.rstrip("\n")], delimiter=delimiter, skipinitialspace=True)
         except csv.Error:
             continue

@@ -55,7 +55,7 @@ def save_trace_page(
 ) -> None:
     """The document, above the trace as recorded and its heap at a point, as for `explain`.
 
-    `budget` is the device's capacity, drawn as a line. `with_overheads` runs `remat` at several budgets.
+    `budget` is the device's capacity, drawn as a line. `with_overheads` sweeps `remat`.
     """
     plans, overheads = [], None
     if not history_of(trace):  # which has addresses of its own

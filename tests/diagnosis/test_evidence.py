@@ -57,6 +57,14 @@ def test_layers_are_not_called_a_leak(tmp_path, is_freed):
     assert ("if they are iterations" in shown.verdict) == (not is_freed)
 
 
+def test_layers_that_a_head_follows_are_no_repeats_at_all(tmp_path):
+    profile = Profile()
+    for layer in range(10):
+        profile.change(4 * MiB, layer, "aten::linear")
+    profile.change(MiB, 99, "aten::softmax")
+    assert explain(profile.load(tmp_path)).growth is None
+
+
 def test_nor_are_layers_that_one_call_reaches(tmp_path):
     trace = spans(*((4 * MiB, layer, 10) for layer in range(10)))
     stack = frames(LINEAR, ("main.py", 3, "main"))
