@@ -8,7 +8,6 @@ from matplotlib.ticker import PercentFormatter
 
 from planner.core.units import format_bytes
 from planner.report import series
-from planner.report.outcomes import Sweep
 from planner.report.render.figures.style import (
     BLUE,
     GREEN,
@@ -67,11 +66,6 @@ def plot_strategies(ax: Axes, report: TraceReport) -> None:
     ax.set_xlim(0, width * 1.3)
     label_bytes(ax.xaxis, "peak memory", width)
     finish(ax, report.name)
-
-
-def plot_overhead(ax: Axes, sweep: Sweep) -> None:
-    """The overhead at each budget that was met, with the bound if the sweep has it."""
-    draw_overheads(ax, series.overheads(sweep.points), sweep.points[0])
 
 
 def draw_overheads(ax: Axes, overheads: series.Overheads, report: TraceReport) -> None:
