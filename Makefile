@@ -13,13 +13,16 @@ RUNTIME := .venv/runtime-installed
 DEVELOPMENT := .venv/development-installed
 endif
 
-.PHONY: compare test test-slow lint bench build traces gpu analysis schemas sanitize clean
+.PHONY: compare test gates test-slow lint bench build traces gpu analysis schemas sanitize clean
 
 compare: build
 	$(PYTHON) -m planner.compare traces/*.json
 
 test: build $(DEVELOPMENT)
 	OMP_NUM_THREADS=1 $(PYTEST) -q -n auto --dist worksteal -m "not slow" --benchmark-disable
+
+gates: build $(DEVELOPMENT)
+	OMP_NUM_THREADS=1 $(PYTEST) -q -m gate --benchmark-columns=min,rounds
 
 test-slow: build $(DEVELOPMENT)
 	$(PYTEST) -q -m slow --benchmark-disable
@@ -31,6 +34,7 @@ lint: $(DEVELOPMENT)
 	$(PYTHON) -m ruff check .
 	$(PYTHON) -m ruff format --check .
 	$(PYTHON) -m mypy
+	$(WITH_TOOLS) lint-imports --no-cache
 	$(WITH_TOOLS) cython-lint _ext/bindings/*.p[xy][dx]
 	$(WITH_TOOLS) clang-format --dry-run --Werror $(NATIVE_SOURCES)
 

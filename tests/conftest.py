@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -30,3 +31,12 @@ def pytest_runtest_setup(item):
 def forget_registered_strategies():
     yield
     registry._registered.clear()
+
+
+@pytest.fixture(autouse=True)
+def forget_fake_gpus():
+    """transformers remembers what it has learnt about the machine."""
+    yield
+    for name, question in vars(sys.modules.get("transformers.utils.import_utils", os)).items():
+        if hasattr(question, "cache_clear") and any(w in name for w in ("cuda", "f32", "gpu")):
+            question.cache_clear()

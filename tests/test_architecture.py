@@ -1,43 +1,53 @@
-"""Imports run one way, and the public names are deliberate."""
+"""PyTorch's private names stay in one package, and our public names are deliberate."""
 
 import ast
 import pkgutil
 
-import pytest
-
 import planner
 from tests.support.corpus import ROOT
 
-# Each layer may import only those before it.
-LAYERS = [
-    "_native",
-    "pytorch_internals",
-    "core",
-    "formats",
-    "passes",
-    "strategies",
-    "allocators",
-    "recording",
-    "execution",
-    "diagnosis",
-    "report",
-    "cli",
-]
+SOURCES = sorted((ROOT / "planner").rglob("*.py"))
+# Of the standard library and of transformers.
+OTHERS = {"_asdict", "_replace", "_fields", "_make", "_getframe", "_from_config", "_native"}
 
 
-def imported_layers(path):
-    for node in ast.walk(ast.parse(path.read_text())):
-        names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
-        if isinstance(node, ast.ImportFrom):
-            names = [f"{node.module}.{alias.name}" for alias in node.names]
-        yield from ([*name.split("."), ""][1] for name in names if name.split(".")[0] == "planner")
+def is_private(name):
+    return name.startswith("_") and not name.startswith("__")
 
 
-@pytest.mark.parametrize("layer", LAYERS)
-def test_imports_run_one_way(layer):
-    allowed = set(LAYERS[: LAYERS.index(layer) + 1])
-    for path in (ROOT / "planner" / layer).rglob("*.py"):
-        assert set(imported_layers(path)) <= allowed, path
+def foreign_private_names(source):
+    """Those that it takes from another module, or from an object, and does not define itself."""
+    nodes = list(ast.walk(ast.parse(source)))
+    own = {node.name for node in nodes if isinstance(node, ast.FunctionDef | ast.ClassDef)}
+    for node in nodes:
+        if isinstance(node, ast.Attribute) and ast.unparse(node.value) not in (
+            "self",
+            "cls",
+            "super()",
+        ):
+            names = [node.attr]
+        elif isinstance(node, ast.Import | ast.ImportFrom):
+            paths = [f"{getattr(node, 'module', '')}.{alias.name}" for alias in node.names]
+            names = [part for path in paths if "planner" not in path for part in path.split(".")]
+        else:
+            continue
+        yield from (name for name in names if is_private(name) and name not in own | OTHERS)
+
+
+def test_private_names_are_recognised():
+    source = "import torch._dynamo\nfrom torch._C import x\ntensor._base\nself._mine"
+    assert sorted(foreign_private_names(source)) == ["_C", "_base", "_dynamo"]
+
+
+def test_pytorchs_private_names_are_in_one_package():
+    found = {
+        str(path.relative_to(ROOT)): names
+        for path in SOURCES
+        if "pytorch_internals" not in path.parts
+        and "torch" in (source := path.read_text())
+        and (names := set(foreign_private_names(source)))
+    }
+    assert found == {}
 
 
 def test_no_public_name_is_also_a_submodule():

@@ -1,6 +1,7 @@
 """The examples in the docs run, and their links lead somewhere.
 
 A `python` block runs, in order within its page. So does each `planner` command in an `sh` block.
+A command must succeed, unless its comment says "exits with 1".
 One that needs a GPU or the reader's own file is fenced as `py` or `shell` instead.
 """
 
@@ -12,7 +13,7 @@ import pytest
 from tests.support import cli
 from tests.support.corpus import ROOT
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("analysis/*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("analysis/*.md"))]
 COMMAND = re.compile(r"^(?:planner |python -m planner[ .])(.*)", re.MULTILINE)
 
 
@@ -33,7 +34,7 @@ def test_examples_run(page, tmp_path, monkeypatch):
         for line in COMMAND.findall(code.replace("\\\n", " ")):
             command, _, redirected = line.partition(" > ")
             run = cli.run(*shlex.split(command, comments=True))
-            assert run.status == 0, f"{line}\n{run.stderr}"
+            assert run.status == int("exits with 1" in line), f"{line}\n{run.stderr}"
             if redirected:
                 (tmp_path / redirected.split()[0]).write_text(run.stdout)
 

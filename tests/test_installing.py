@@ -40,6 +40,8 @@ def test_the_main_job_runs(clone, tmp_path, source):
             run(python, "-m", "planner.compare", trace, "--json", cwd=folder).stdout
         )
         assert report["traces"][0]["replay"]["ok"]
+    run(command, "compare", trace, "--html", "report.html", cwd=tmp_path)
+    assert "Plotly" in (tmp_path / "report.html").read_text()
     assert "remat" in run(command, "strategies", cwd=tmp_path).stdout
 
     [package] = tmp_path.glob("env/lib/*/site-packages/planner")
@@ -47,3 +49,17 @@ def test_the_main_job_runs(clone, tmp_path, source):
     assert [name for name in shipped if not (package / name).exists()] == []
     missing = run(python, "-c", "import planner; planner.Tape()", cwd=tmp_path, check=False)
     assert "pip install '.[torch]'" in missing.stderr
+
+
+@pytest.mark.parametrize("source", ["dist/*.whl", "git"])
+def test_fit_and_the_html_report_run(clone, tmp_path, source):
+    """The heavy libraries are borrowed from this environment, and the package is not."""
+    target = f"git+file://{clone}" if source == "git" else next(clone.glob(source))
+    run(sys.executable, "-m", "pip", "install", "--no-deps", "--target", "site", target, cwd=tmp_path)
+    python = "env", f"PYTHONPATH={tmp_path / 'site'}", sys.executable
+    where = run(*python, "-c", "import planner; print(planner.__file__)", cwd=tmp_path).stdout
+    assert where.startswith(str(tmp_path))
+    (tmp_path / "config.json").write_text('{"model_type": "gpt2", "n_layer": 2}')
+    fit = "fit", "config.json", "--gpu", "t4", "--precision", "fp16", "--html", "fit.html"
+    assert "Yes, it fits" in run(*python, "-m", "planner", *fit, cwd=tmp_path).stdout
+    assert "Plotly" in (tmp_path / "fit.html").read_text()

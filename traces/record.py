@@ -101,7 +101,7 @@ def record(name: str, device: str) -> planner.Trace:
         gc.collect()
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
-    tape = ScriptTape(name, device=None, gpu=None, fake=device == "fake")
+    tape = ScriptTape(name)
     with on_fake_gpu(DEFAULT_CARD, lambda _: None) if device == "fake" else nullcontext():
         step, inputs = prepare(name, "cpu" if device == "cpu" else "cuda")
         for _ in range(WARM_UP_STEPS):

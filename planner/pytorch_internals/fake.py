@@ -92,10 +92,11 @@ without_function_modes: Any = torch._C.DisableTorchFunction
 @contextmanager
 def stand_ins_shown_as_cuda() -> Iterator[None]:
     """Python code sees `cuda:n`, and may ask for it wherever no operator would translate it."""
-    make_wrapper, set_default = torch.Tensor._make_wrapper_subclass, _device.DeviceContext.__init__
+    make_wrapper: Any = torch.Tensor._make_wrapper_subclass
+    set_default = _device.DeviceContext.__init__
 
     def make_on_stand_in(*args: Any, device: Any = None, **kwargs: Any) -> Any:
-        return make_wrapper(*args, **kwargs | {"device": device and stand_in_for(device)})
+        return make_wrapper(*args, device=device and stand_in_for(device), **kwargs)
 
     def set_default_gpu(context: Any, device: Any) -> None:
         set_default(context, as_shown(stand_in_for(device)))

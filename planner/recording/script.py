@@ -146,7 +146,7 @@ def _tape_for(path: Path, settings: Settings) -> Any:
     import_extra("torch", "torch")
     from planner.recording.pytorch.script_tape import ScriptTape
 
-    return ScriptTape(path.stem, settings.device, settings.gpu, settings.fake)
+    return ScriptTape(path.stem, settings.device, settings.gpu)
 
 
 def _record(path: Path, settings: Settings) -> Trace:

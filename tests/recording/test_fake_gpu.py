@@ -80,7 +80,7 @@ MEASURED = {
 
 @pytest.mark.parametrize("name", MEASURED)
 def test_peak_and_cost_are_those_measured_on_an_h100(notes, name):
-    tape = ScriptTape(name, None, None, fake=True)
+    tape = ScriptTape(name)
     job = Training(name, "cuda")
     job.step()
     with tape:

@@ -17,11 +17,13 @@ _PRODUCT_RATE = 0.70
 # Rows that do not start on 16 bytes, as with GPT-2's 50,257 words, get cuBLAS's older kernels.
 _UNALIGNED_RATE, _UNALIGNED_MOST_TFLOPS = 0.35, 170
 _CONVOLUTION_RATE = 0.40
+_DEPTHWISE_RATE = 0.20  # of the float32 rate, since one channel cannot fill a tensor core
 _ATTENTION_RATE = 0.35
 _ATTENTION_RATE_WITH_DROPOUT = 0.22  # a random number for each score
 _VECTOR_BANDWIDTH = 0.85
 _STRIDED_BANDWIDTH = 0.45  # without 16-byte loads: broadcasts, transposes and mixed types
 _REDUCTION_BANDWIDTH = 0.60
+_SCATTER_BANDWIDTH = 0.30
 
 _HALVES = (torch.float16, torch.bfloat16)
 _OTHER_PRODUCTS = ("_scaled_mm", "_int_mm", "_grouped_mm", "_addmm_activation")
@@ -55,6 +57,18 @@ def _flops(call: Call) -> float:
     return flops / 2 if arguments.get("is_causal") else flops
 
 
+def _weight(convolution: Call) -> Operand:
+    return convolution.inputs[2 if convolution.operator.name.endswith("backward") else 1]
+
+
+def _transposed_bytes(call: Call) -> int:
+    """Tensor cores take channels last, so cuDNN transposes a convolution's other operands."""
+    if call.operator.name not in ("convolution", "convolution_backward"):
+        return 0
+    images = [o for o in (*call.inputs, *call.outputs[:1]) if len(o.shape) > 3]
+    return sum(map(_bytes, images)) if all(is_contiguous(o.shape, o.strides) for o in images) else 0
+
+
 def _is_aligned(call: Call) -> bool:
     return not any(max(o.strides[-2:]) % 8 for o in (*call.inputs[-2:], *call.outputs))
 
@@ -62,6 +76,8 @@ def _is_aligned(call: Call) -> bool:
 def _flops_per_ns(call: Call, card: Card) -> float:
     name, dtype = call.operator.name, call.inputs[0].dtype
     is_convolution = "convolution" in name
+    if is_convolution and call.arguments["groups"] > 1 and _weight(call).shape[1] == 1:
+        return card.float32_tflops * 1000 * _DEPTHWISE_RATE
     if dtype.itemsize < 4:
         tflops = card.half_tflops * 2 / dtype.itemsize
     elif is_convolution or torch.backends.cuda.matmul.fp32_precision == "tf32":
@@ -94,6 +110,10 @@ def _moved_bytes(call: Call) -> int:
 
 def _bandwidth(call: Call) -> float:
     name = call.operator.name
+    if "pool" in name and name.endswith("backward"):
+        return _SCATTER_BANDWIDTH
+    if name == "cat" and all(is_contiguous(o.shape, o.strides) for o in call.inputs):
+        return _VECTOR_BANDWIDTH
     if any(word in name for word in _REDUCTIONS):
         return _REDUCTION_BANDWIDTH
     if not (call.operator.is_elementwise or name in ("_to_copy", "copy_", "clone", "cat")):
@@ -110,7 +130,9 @@ def nanoseconds(call: Call, card: Card) -> int:
         return 0
     moving = _moved_bytes(call) / card.gigabytes_per_second
     if flops := _flops(call):
-        return _KERNEL_NS + int(max(flops / _flops_per_ns(call, card), moving / _VECTOR_BANDWIDTH))
+        working = max(flops / _flops_per_ns(call, card), moving / _VECTOR_BANDWIDTH)
+        transposing = 2 * _transposed_bytes(call) / card.gigabytes_per_second / _VECTOR_BANDWIDTH
+        return _KERNEL_NS + int(working + transposing)
     return _KERNEL_NS + int(moving / _bandwidth(call))
 
 
@@ -134,7 +156,4 @@ def workspace(call: Call) -> int:
     strided = [o for o in inputs if not is_contiguous(o.shape, o.strides)]
     if any(word in name for word in _NEED_CONTIGUOUS):
         return sum(prod(o.shape) * o.dtype.itemsize for o in strided)
-    if "convolution" in name and inputs[0].dtype in _HALVES and not strided:
-        # Tensor cores take channels last, so cuDNN transposes each operand.
-        return sum(_bytes(o) for o in (*inputs, *call.outputs[:1]) if len(o.shape) > 3)
-    return 0
+    return _transposed_bytes(call)

@@ -19,7 +19,7 @@ def _all_tensors() -> list[torch.Tensor]:
 class ScriptTape(Tape):
     """It also counts each tensor made since it was, whether or not an operator touches that."""
 
-    def __init__(self, name: str, device: str | None, gpu: str | None, fake: bool) -> None:
+    def __init__(self, name: str, device: str | None = None, gpu: str | None = None) -> None:
         super().__init__(name, device=device, gpu=gpu)
         self._earlier = weakref.WeakValueDictionary({id(t): t for t in _all_tensors()})
 

@@ -54,6 +54,13 @@ def _recurrent(note: Callable[[str], None], own: Kernel, tensor: Tensor, *args: 
         return own(tensor, *args)
 
 
+def _lstm_cell(own: Kernel, tensor: Tensor, state: Any, *weights: Any) -> Any:
+    if not fake.on_gpu(tensor):
+        return own(tensor, state, *weights)
+    gates = tensor @ weights[0].t(), state[0] @ weights[1].t()
+    return operator("_thnn_fused_lstm_cell")(*gates, state[1], *weights[2:])[:2]
+
+
 def _additive(mask: Tensor, query: Tensor) -> Tensor:
     if mask.dtype != torch.bool:
         return mask
@@ -132,6 +139,7 @@ def taking_cuda_paths(card: Card, note: Callable[[str], None]) -> Iterator[None]
         "softmax.int": partial(_softmax, "_softmax"),
         "log_softmax.int": partial(_softmax, "_log_softmax"),
         "rms_norm": _rms_norm,
+        "lstm_cell": _lstm_cell,
         "lstm.input": partial(_recurrent, note),
         "gru.input": partial(_recurrent, note),
         "scaled_dot_product_attention": partial(_attention, card),
