@@ -12,43 +12,50 @@ from planner.execution.memory_use import MemoryUse
 from planner.strategies.registry import choose
 
 if TYPE_CHECKING:
-    from planner.execution.pytorch.repertoire import Repertoire
+    from planner.execution.pytorch.lowering.program import Program
+    from planner.execution.pytorch.runners.planned_step import PlannedStep
 
 Mode = Literal["inference", "training"]
 
 
 class LeanStep:
-    """Call it as you would the step. `memory`, `trace` and `plan` are those of its latest call."""
+    """Call it as you would the step. `memory`, `trace` and `plan` are for calls like its latest."""
 
-    memory: MemoryUse
-    trace: Trace
-    plan: Plan
-
-    def __init__(self, step: Callable[..., Any], repertoire: "Repertoire") -> None:
+    def __init__(self, step: Callable[..., Any], planned: "PlannedStep") -> None:
         self.__wrapped__ = step
-        self._repertoire: Repertoire | None = repertoire
+        self._planned: PlannedStep | None = planned
+        self._last_program = planned.program
         self._one_at_a_time = threading.RLock()
-        self._describe(repertoire)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         with self._one_at_a_time:
-            if (repertoire := self._repertoire) is not None:
-                result = repertoire.run(args, kwargs)
-                self._describe(repertoire)
-                return result
+            if self._planned is not None:
+                return self._planned.run(args, kwargs)
         return self.__wrapped__(*args, **kwargs)
 
     def __repr__(self) -> str:
-        return repr(self.memory) if self._repertoire else f"<removed plan of {self.trace.name}>"
+        return repr(self.memory) if self._planned else f"<removed plan of {self.trace.name}>"
+
+    @property
+    def memory(self) -> MemoryUse:
+        return self._program().memory
+
+    @property
+    def trace(self) -> Trace:
+        return self._program().trace
+
+    @property
+    def plan(self) -> Plan:
+        return self._program().plan
 
     def remove(self) -> None:
         """Free the arena. Later calls run the plain step."""
         with self._one_at_a_time:
-            self._repertoire = None
+            self._last_program, self._planned = self._program(), None
 
-    def _describe(self, repertoire: "Repertoire") -> None:
-        self.memory, layout = repertoire.current.memory, repertoire.current.layout
-        self.trace, self.plan = layout.trace, layout.plan
+    def _program(self) -> "Program":
+        with self._one_at_a_time:
+            return self._planned.program if self._planned else self._last_program
 
 
 def optimize(
@@ -67,7 +74,7 @@ def optimize(
     a graph and never calls backward.
     """
     import_extra("torch", "torch")
-    from planner.execution.pytorch.repertoire import Repertoire
+    from planner.execution.pytorch.runners.planned_step import PlannedStep
 
     if not callable(step):
         raise InputError(f"optimize takes a function or a module, not {type(step).__name__}")
@@ -78,6 +85,4 @@ def optimize(
     limit = None if budget is None else Budget.parse(budget)
     if isinstance(step, LeanStep):
         step = step.__wrapped__
-    repertoire = Repertoire(step, strategy, limit, mode)
-    repertoire.prepare(example_args, example_kwargs)
-    return LeanStep(step, repertoire)
+    return LeanStep(step, PlannedStep(step, example_args, example_kwargs, strategy, limit, mode))

@@ -210,7 +210,7 @@ class Checkpointing:
 
     def _end_of_cache(self, made: int) -> int:
         """Autocast keeps its casts of the trained weights until the forward pass ends."""
-        time, buffers = self._start[made], self.trace.buffers
+        time, buffers = int(self._start[made]), self.trace.buffers
         if not self.trace.ops.names[time].endswith("_to_copy"):
             return 0
         weight = self.trace.storage[self._inputs[time][0]]

@@ -44,7 +44,8 @@ class ModuleCalls:
     def blocks(self) -> list[str]:
         """The repeated blocks that people checkpoint: the outermost numbered modules.
 
-        A stage, which only runs a list of like blocks, gives way to those blocks.
+        A stage, which only runs a list of like blocks, gives way to those blocks. A single layer
+        in a list, as in a classifier, counts only where there is nothing larger.
         """
         inner: dict[str, list[str]] = defaultdict(list)
         for name in filter(_is_numbered, self.forward):
@@ -57,7 +58,8 @@ class ModuleCalls:
                 pending += inner[name][::-1]
             else:
                 blocks.append(name)
-        return blocks
+        with_parts = {o for name in self.forward for o in ancestry(name) if o != name}
+        return [name for name in blocks if name in with_parts] or blocks
 
     def _is_stage(self, name: str, inner: list[str]) -> bool:
         length = sum(len(call) for part in inner for call in self.forward[part])

@@ -15,6 +15,8 @@ __all__ = ["DispatchMode", "OpOverload"]
 
 Result = TypeVar("Result")
 
+_KEY = torch._C.DispatchKey
+_LAZY_VALUES = torch._C.DispatchKeySet(_KEY.Conjugate).add(_KEY.Negative).add(_KEY.ZeroTensor)
 _SPARSE_PARTS = {
     torch.sparse_coo: ("_indices", "_values"),
     torch.sparse_csr: ("crow_indices", "col_indices", "values"),
@@ -59,6 +61,15 @@ def has_kernel(function: OpOverload, key: str) -> bool:
 def decompose(function: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
     """Runs an operator that is written in terms of others."""
     return function._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def lazy_values_honoured() -> Any:
+    """A mode runs below the keys that resolve conjugated, negated and all-zero tensors.
+
+    Kernels that make such tensors inside themselves, as `linalg.pinv` does, need those keys.
+    """
+    excluded = torch._C._dispatch_tls_local_exclude_set() - _LAZY_VALUES
+    return torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), excluded)
 
 
 def dispatches_itself(kind: Any) -> bool:

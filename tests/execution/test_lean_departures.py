@@ -1,7 +1,9 @@
-"""Calls that differ from the rehearsal: a fresh plan, a warning or an error."""
+"""Calls that differ from the rehearsal. They give the plain result, and get a plan of their own."""
 
-import sys
+import os
+import warnings
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -9,6 +11,7 @@ from torch import nn
 from torch.nn import functional
 
 import planner
+from planner.execution.pytorch.undo.saved_state import SavedState
 from tests.support.lean_steps import (
     ALL_IN_THE_ARENA,
     RECOMPUTING,
@@ -17,6 +20,7 @@ from tests.support.lean_steps import (
     assert_same,
     chain,
 )
+from tests.support.torch_memory import bytes_of, peak
 
 pytestmark = STAYS_IN_ITS_PLAN
 
@@ -57,73 +61,169 @@ def branching(x):
     return y.sin() if y.sum() > 0 else y.cos()
 
 
+def rereading(x):
+    y = x * 2
+    z = chain(y + 1)
+    return z * y if x[0] < 0 else z
+
+
 def keeping(x, kept=[]):  # noqa: B006
     y = x * 2
-    if x[0] < 0:
-        kept.append(y)
-    return y.sin()
+    kept[:] = [y] if x[0] < 0 else []
+    return chain(y), list(kept)
 
 
 def printing(x):
     y = x * 2
-    return y.sin() + (len(y.tolist()) if x[0] < 0 else 0)
+    return chain(y + 1) + (sum(y.tolist()) if x[0] < 0 else 0)
 
 
 @pytest.mark.parametrize(
     ("step", "cause"),
     [
-        (branching, r"ran cos on \[64\], where the plan has sin"),
-        (lambda x: (x * 2)[x > -0.5].sin(), r"index gave \[32\], not the \[64\] planned"),
+        (branching, r"ran cos, where the plan has sin on \[64\]"),
+        (lambda x: (x * 2)[x > -0.5].sin(), r"index gave \[32\], which is not as planned"),
+        (rereading, "kept a tensor"),
         (keeping, "kept a tensor"),
         (printing, "called tolist"),
     ],
 )
-def test_dependence_on_data_is_an_error_and_then_a_fresh_plan(step, cause):
+def test_another_branch_runs_plainly_once_and_then_has_a_plan(step, cause):
     x = torch.linspace(0.1, 1, 64)
     other = -x.flip(0) + 0.05
     lean = planner.optimize(step, x, **ALL_IN_THE_ARENA)
-    with pytest.raises(planner.InputError, match=cause):
-        lean(other)
-    assert_same(lean(other), step(other))
+    with pytest.warns(UserWarning, match=cause):
+        assert_same(lean(other), step(other))
+    for inputs in (other, x, other, x):
+        assert_same(lean(inputs), step(inputs))
 
 
-def test_a_departure_is_an_error_even_if_the_step_catches_it():
+@pytest.mark.parametrize("turn", [1, 8, 15])
+def test_each_branch_keeps_to_the_budget_however_late_it_turns_off(turn):
+    layers = nn.ModuleList(nn.Sequential(nn.Linear(32, 32), nn.GELU()) for _ in range(16))
+    x = torch.randn(1024, 32)
+
+    def step(scale):
+        hidden = x
+        for at, layer in enumerate(layers):
+            hidden = layer(hidden * scale if scale != 1 and at == turn else hidden)
+        return torch.autograd.grad(hidden.square().sum(), list(layers.parameters()))
+
+    lean = planner.optimize(step, 1, strategy="dtr", budget="50%")
+    limit = lean.memory.before_bytes / 2
+    with pytest.warns(UserWarning, match="ran mul"):
+        lean(2)
+    for scale in (2, 2, 1, 2):
+        arena, results = lean.memory.arena_bytes, []
+        added = peak(lambda: results.append(lean(scale)))  # noqa: B023
+        assert_same(results[0], step(scale))
+        assert bytes_of([x], layers.parameters()) + arena + added <= limit * 1.02
+
+
+def test_a_result_that_cannot_be_remade_is_parked_if_nothing_else_fits():
+    def history(prepare):
+        torch.manual_seed(0)
+        weight = nn.Parameter(torch.rand(4096))
+
+        def step(logs):
+            outputs = [weight * turn for turn in range(8)]
+            total = sum(output.sum() for output in outputs)
+            with torch.no_grad():
+                weight.add_(1)
+                total = total + torch.rand(8, 4096).sum()
+            return total.detach(), [outputs[3].detach().clone()] if logs else []
+
+        step = prepare(step)
+        return [step(logs) for logs in (0, 1, 0, 1)]
+
+    with pytest.warns(UserWarning, match="not in its plan"):
+        lean = history(lambda step: planner.optimize(step, 0, budget="65%", mode="training"))
+    assert_same(lean, history(lambda step: step))
+
+
+def test_a_skipped_step_of_the_gradient_scaler():
+    def history(prepare):
+        training, scaler = Training(), torch.amp.GradScaler("cpu")
+
+        def step(factor):
+            scaler.scale(training.network(training.x).square().mean() * factor).backward()
+            scaler.step(training.optimizer)
+            scaler.update()
+            training.optimizer.zero_grad()
+
+        step = prepare(step)
+        for factor in (1e38, 1.0, 1.0, 1e38, 1.0):
+            step(factor)
+        return training.state(), scaler.get_scale()
+
+    with warnings.catch_warnings(action="ignore"):
+        lean = history(lambda step: planner.optimize(step, 1e38, **RECOMPUTING))
+    assert_same(lean, history(lambda step: step))
+    assert lean[1] == 2**14
+
+
+def test_a_call_runs_the_step_once_whatever_its_shape():
+    calls = []
+    lean = planner.optimize(lambda x: calls.append(id(x)) or chain(x), torch.ones(64))
+    with patch.object(SavedState, "__init__", side_effect=AssertionError("a second rehearsal")):
+        for length in (64, 50, 40, 50):
+            lean(torch.ones(length))
+    assert len(calls) == 4
+
+
+def test_a_larger_batch_that_cannot_fit_warns_and_runs():
+    training = Training()
+    lean = planner.optimize(training.network.eval(), training.x, budget="1MiB")
+    larger = training.x.repeat(8, 1)
+    with pytest.warns(UserWarning, match="over the budget.*Calls like this one take"):
+        results = [lean(larger).detach() for _ in range(2)]
+    assert_same(results, [training.network(larger).detach()] * 2)
+
+
+def test_after_an_error_the_tensors_that_the_step_kept_have_their_data():
+    kept = []
+
+    def step(x, fail):
+        y = x * 2
+        z = chain(y + 1)
+        if fail:
+            kept.append(y)
+            raise KeyError("mine")
+        return z
+
+    x = torch.rand(64)
+    lean = planner.optimize(step, x, 0, **ALL_IN_THE_ARENA)
+    with pytest.raises(KeyError, match="mine"):
+        lean(x, 1)
+    assert_same(lean(x + 1, 0), step(x + 1, 0))
+    assert_same(kept, [x * 2])
+
+
+def test_a_tensor_made_for_another_thread_keeps_its_data():
     def step(x):
-        try:
-            return branching(x)
-        except Exception:
-            return None
-
-    lean = planner.optimize(step, torch.ones(64), **ALL_IN_THE_ARENA)
-    with pytest.raises(planner.InputError, match="ran cos"):
-        lean(-torch.ones(64))
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="only Linux shows which pages were read")
-def test_a_read_from_another_thread_is_an_error():
-    def step(x):
+        y = x * 2
+        z = chain(x)
         with ThreadPoolExecutor(1) as pool:
-            return pool.submit(torch.sum, x * 2).result()
+            return pool.submit(torch.sum, y).result() + z
+
+    x = torch.ones(64)
+    assert_same(planner.optimize(step, x, **ALL_IN_THE_ARENA)(x), step(x))
+
+
+@pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="nothing shows which pages were read")
+def test_another_threads_read_of_a_dropped_tensor_is_an_error():
+    def step(x):
+        y = x * 2
+        z = chain(y + 1)
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(torch.sum, y).result() + z
 
     lean = planner.optimize(step, torch.ones(64), **ALL_IN_THE_ARENA)
-    with pytest.raises(planner.InputError, match="without an operator"):
+    with pytest.raises(planner.InputError, match="call data_ptr"):
         lean(torch.ones(64))
 
 
-def test_compiled_code_is_refused_a_planned_tensors_address():
-    def step(x, pin):
-        y = x * 2
-        if pin:
-            y.data_ptr()
-        return torch.from_dlpack(torch.utils.dlpack.to_dlpack(y)) + 1
-
-    x = torch.ones(64)
-    with pytest.raises(planner.InputError, match="call data_ptr"):
-        planner.optimize(step, x, False)(x, False)
-    assert_same(planner.optimize(step, x, True)(x, True), x * 3)
-
-
-def test_operators_outside_the_plan_run_plainly_with_a_warning():
+def test_an_optimizer_step_on_some_calls_only():
     def accumulate(prepare):
         training = Training()
 
@@ -133,7 +233,7 @@ def test_operators_outside_the_plan_run_plainly_with_a_warning():
                 training.optimizer.step()
 
         step = prepare(step, training.x, 0)
-        for apply in (0, 0, 1, 0):
+        for apply in (0, 0, 1, 0, 1, 0, 1):
             step(training.x, apply)
         return training.state()
 
@@ -142,16 +242,24 @@ def test_operators_outside_the_plan_run_plainly_with_a_warning():
     assert_same(lean, accumulate(lambda step, *_: step))
 
 
-def test_an_unplanned_write_cannot_reach_a_recomputation():
+@pytest.mark.parametrize(
+    "meddle", [lambda x, y: x.add_(1), lambda x, y: x.numpy().fill(3), lambda x, y: y.add_(1)]
+)
+def test_an_unplanned_write_cannot_reach_a_recomputation(meddle):
     weight = nn.Parameter(torch.ones(4096))
 
-    def step(x, meddle):
+    def step(x, y, meddling):
         loss = chain(weight + x, 12).sum()
-        if meddle:
-            x.add_(1)
-        loss.backward()
-        weight.grad = None
+        y.mul_(2)
+        if meddling:
+            meddle(x, y)
+        return torch.autograd.grad(loss, weight)
 
-    lean = planner.optimize(step, torch.ones(4096), 0, budget="45%")
-    with pytest.raises(planner.InputError, match="changed an input of add"):
-        lean(torch.ones(4096), 1)
+    def ones():
+        return torch.ones(4096), torch.ones(4096)
+
+    lean = planner.optimize(step, *ones(), 0, budget="45%")
+    with pytest.warns(UserWarning, match="not in its plan"):
+        assert_same(lean(*ones(), 1), step(*ones(), 1))
+        lean(*ones(), 0)
+        assert_same(lean(*ones()[:1] * 2, 0), step(*ones()[:1] * 2, 0))

@@ -7,6 +7,10 @@ import torch
 from torch import nn
 
 import planner
+from planner.execution.pytorch.capture import libraries
+from planner.execution.pytorch.capture.libraries import library_bytes
+from planner.strategies.recompute.floor import memory_floor
+from planner.strategies.solving import make_request
 from tests.support.lean_steps import (
     ALL_IN_THE_ARENA,
     DEVICES,
@@ -17,7 +21,7 @@ from tests.support.lean_steps import (
     assert_same,
     chain,
 )
-from tests.support.torch_memory import allocations, kept, peak
+from tests.support.torch_memory import allocations, bytes_of, kept, peak
 
 pytestmark = STAYS_IN_ITS_PLAN
 
@@ -45,17 +49,95 @@ def test_the_budget_covers_what_kernels_allocate(device):
 
     lean = planner.optimize(step, x, budget="60%")
     memory = lean.memory
-    assert memory.after["workspace"] >= x.nbytes
     assert memory.after_bytes <= 0.6 * memory.before_bytes
     held = memory.after["input"] + memory.after["parameter"] + memory.arena_bytes
-    assert held + peak(lambda: lean(x), device) == pytest.approx(memory.after_bytes, rel=0.03)
+    held += library_bytes(x.device)
+    assert held + peak(lambda: lean(x), device) == pytest.approx(memory.after_bytes, rel=0.01)
     assert "workspace" in repr(lean)
+
+
+def test_no_result_is_copied_into_the_arena():
+    network = nn.Sequential(*(nn.Sequential(nn.Conv2d(8, 8, 3), nn.Tanh()) for _ in range(4)))
+    x = torch.randn(4, 8, 32, 32)
+
+    def step():
+        network(x).square().sum().backward()
+        network.zero_grad()
+
+    def copies(call):
+        with torch.profiler.profile() as profiler:
+            call()
+        return sum(event.name == "aten::copy_" for event in profiler.events())
+
+    lean = planner.optimize(step, **ALL_IN_THE_ARENA)
+    assert lean.memory.arena_bytes > 0
+    assert copies(lean) <= copies(step)
+
+
+def test_the_budget_covers_what_a_custom_operator_takes_inside_itself():
+    @torch.library.custom_op("planner_tests::wasteful", mutates_args=())
+    def wasteful(x: torch.Tensor) -> torch.Tensor:
+        return x.repeat(16).view(16, -1).sum(0)
+
+    x = torch.ones(4096)
+    assert planner.optimize(lambda: wasteful(x * 2)).memory.after["workspace"] >= 16 * x.nbytes
+
+
+def test_the_promise_includes_what_libraries_keep_on_the_device(monkeypatch):
+    """A CPU's allocator keeps no count, so this one has a made-up 1 MiB beyond all tensors."""
+    x = torch.ones(2**16)
+    plain = planner.optimize(chain, x).memory
+    monkeypatch.setattr(libraries, "allocated_bytes", lambda device: 2**50)
+    in_tensors = 2**50 - library_bytes(x.device)
+    assert in_tensors >= x.nbytes
+    monkeypatch.setattr(libraries, "allocated_bytes", lambda device: in_tensors + 2**20)
+    counts = planner.optimize(chain, x).memory
+    assert counts.after_bytes - plain.after_bytes == counts.before_bytes - plain.before_bytes
+    assert counts.after["workspace"] == pytest.approx(2**20, rel=0.02)
+    with pytest.raises(planner.BudgetError):
+        planner.optimize(chain, x, budget=plain.after_bytes)
+
+
+@pytest.mark.gpu
+def test_the_promise_is_what_the_gpus_allocator_counts():
+    gc.collect()
+    others = torch.cuda.memory_allocated() - library_bytes(torch.device("cuda", 0))
+    training = Training("cuda")
+    training.step(training.x)
+    lean = planner.optimize(training.step, training.x, budget="80%")
+    lean(training.x)
+    torch.cuda.reset_peak_memory_stats()
+    lean(training.x)
+    real = torch.cuda.max_memory_allocated() - others
+    assert real == pytest.approx(lean.memory.after_bytes, rel=0.02)
+
+
+def test_an_optimizers_state_counts_in_a_call_that_does_not_step():
+    training = Training()
+    training.step(training.x)
+    memory = planner.optimize(lambda: training.network(training.x).sum().backward()).memory
+    assert memory.after["optimizer-state"] >= 2 * bytes_of(training.network.parameters())
+
+
+def test_the_least_budget_is_met_and_solve_does_not_call_it_impossible():
+    training = Training()
+    training.step(training.x)
+    with pytest.raises(planner.BudgetError) as refusal:
+        planner.optimize(training.step, training.x, budget="5%", strategy="remat:effort=0.05")
+    least = refusal.value.least_bytes
+    lean = planner.optimize(training.step, training.x, budget=least, strategy="remat:effort=0.05")
+    assert lean.memory.after_bytes <= least < lean.memory.before_bytes / 3
+    random = lean.trace.ops.random
+    assert random[lean.plan.schedule].sum() > random.sum() == 8
+    with planner.Tape() as tape:
+        training.step(training.x)
+    assert memory_floor(make_request(tape.trace)).bytes <= least
 
 
 def test_remove_frees_the_arena():
     x = torch.ones(256, 256)
     changes = allocations(lambda: planner.optimize(chain, x, **ALL_IN_THE_ARENA).remove())
-    assert changes[-2:] == [x.nbytes, -x.nbytes]
+    assert changes[-2:] == [2 * x.nbytes, -2 * x.nbytes]
 
 
 def test_results_outlive_later_calls_and_the_arena():

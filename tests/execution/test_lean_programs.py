@@ -1,4 +1,4 @@
-"""Generated programs with views, in-place writes, random numbers and changing state."""
+"""Generated programs with views, in-place writes, random numbers, changing state and branches."""
 
 import random
 from contextlib import suppress
@@ -7,6 +7,8 @@ import pytest
 import torch
 
 import planner
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*(not in its plan|Calls like this one)")
 
 MAKERS = [
     lambda a, b: a + b,
@@ -30,32 +32,53 @@ WRITERS = [
     lambda a, b: torch._foreach_mul_([a, b], 0.75),
     lambda a, b: torch.mul(b.cos(), 2, out=a),
 ]
+# What a call may do on the side, to any tensor that it holds.
+DETOURS = [
+    lambda a, b, kept: kept.append(a),
+    lambda a, b, kept: kept.append(torch.tensor(a.tolist())),
+    lambda a, b, kept: kept.append((a * b).sum()),
+    lambda a, b, kept: a.mul_(0.5),
+    lambda a, b, kept: a.numpy().fill(0.25),
+    lambda a, b, kept: kept.append(a[a > 0.3].sum()),
+]
+LENGTH = 60
 
 
-def program(seed):
-    state = torch.arange(256.0).view(16, 16) / 256
+def program(seed, writes):
+    state, kept = torch.arange(256.0).view(16, 16) / 256, []
 
-    def step(x):
+    def step(x, path):
         choices, values = random.Random(seed), [x, state]
-        for _ in range(60):
+        detours = random.Random(seed * 100 + path)
+        turn = detours.randrange(2 * LENGTH) if path else None
+
+        def maybe_detour(at):
+            if at == turn:
+                detours.choice(DETOURS)(detours.choice(values), detours.choice(values), kept)
+
+        for at in range(LENGTH):
+            maybe_detour(at)
             operands = choices.choice(values[-3:]), choices.choice(values)
-            if choices.random() < 0.3:
+            if choices.random() < writes:
                 choices.choice(WRITERS[:5] if operands[0] is state else WRITERS)(*operands)
             else:
                 values.append(choices.choice(MAKERS)(*operands))
         total = x * 0
-        for value in reversed(values):  # as a backward pass would
+        for at, value in enumerate(reversed(values)):  # as a backward pass would
+            maybe_detour(LENGTH + at)
             total = total.tanh() + value
         return total, values[len(values) // 2]
 
-    return step, state
+    return step, state, kept
 
 
 def outcome(seed, prepare):
     torch.manual_seed(seed)
-    (step, state), inputs = program(seed), [torch.rand(16, 16) for _ in range(3)]
+    paths = [0, 0, 1, 0, 1, 2, 1, 2, 0, 2]
+    inputs = [torch.rand(16, 16) for _ in paths]
+    step, state, kept = program(seed, writes=0.3 if seed % 2 else 0.05)
     step = prepare(step, inputs[0])
-    return [step(x) for x in inputs], inputs, state, torch.rand(1)
+    return list(map(step, inputs, paths)), inputs, state, kept, torch.rand(1)
 
 
 @pytest.mark.parametrize(
@@ -63,11 +86,11 @@ def outcome(seed, prepare):
 )
 @pytest.mark.parametrize(
     ("strategy", "budget"),
-    [("sharing", None), ("naive", "400%"), ("dtr", "70%"), ("remat", "60%")],
+    [("sharing", None), ("naive", "400%"), ("dtr", "70%"), ("remat:effort=0.02", "60%")],
 )
 def test_a_planned_program_does_what_the_plain_one_does(strategy, budget, seeds):
     def optimized(step, x):
-        return planner.optimize(step, x, strategy=strategy, budget=budget)
+        return planner.optimize(step, x, 0, strategy=strategy, budget=budget)
 
     planned = 0
     for seed in seeds:

@@ -124,7 +124,8 @@ def test_a_rehearsal_spills_to_the_host_when_memory_runs_out():
         gradients.put(torch.autograd.grad(x.sum(), weight)[0])
 
     gradients = queue.SimpleQueue()  # which, unlike a list, is not wound back
-    planner.optimize(step)
+    with pytest.warns(UserWarning, match="cannot undo what that did to a SimpleQueue"):
+        planner.optimize(step)
     x = weight
     for _ in range(10):
         x = x.tanh()

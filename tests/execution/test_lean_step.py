@@ -1,6 +1,10 @@
 """A planned call has the results and effects of a plain one."""
 
+import os
 import threading
+import warnings
+from contextlib import contextmanager
+from functools import partial
 
 import numpy as np
 import pytest
@@ -11,6 +15,10 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 import planner
+from planner.execution.pytorch.lowering import planning
+from planner.pytorch_internals import running
+from planner.strategies.placement.pack import pack_schedule
+from planner.strategies.solving import make_request
 from tests.support.lean_steps import (
     ALL_IN_THE_ARENA,
     DEVICES,
@@ -107,7 +115,9 @@ def test_tensors_that_python_reads_stay_real():
         lambda w, x: (x * 2).resize_(64, 32).zero_()[:32] + w,
         lambda w, x: functional.rrelu(w * x - 0.5, training=True),
         lambda w, x: w * torch.tensor([(x * 2)[0, 0], (x + 1)[1, 1]]).sum(),
-        lambda w, x: torch.compile(chain, backend="eager")(w * x),
+        lambda w, x: torch.linalg.pinv(torch.complex(w, x)[:, :8]).abs(),
+        lambda w, x: (w * x - 0.3).sgn() * w,
+        lambda w, x: torch.func.jvp(lambda a: (a * x).tanh(), (w,), (x,))[1],
         lambda w, x: (w * x).sort().values.cummax(0).values,
     ],
 )
@@ -120,6 +130,109 @@ def test_unusual_operators(forward):
 
     lean = gradient(lambda step, x: planner.optimize(step, x, **ALL_IN_THE_ARENA))
     assert_same(lean, gradient(lambda step, x: step))
+
+
+def test_lazy_values_inside_kernels_are_right_under_a_tape_too():
+    a, x = torch.randn(6, 4, dtype=torch.complex64), torch.rand(4)
+    with planner.Tape() as tape:
+        inverse = torch.linalg.pinv(a)
+        torch.func.hessian(lambda b: (b * x).sin().sum())(x)
+    assert_same(inverse, torch.linalg.pinv(a))
+    assert tape.trace.source["costs"] == "measured"
+
+
+def test_it_says_when_it_bypasses_torch_compile():
+    def backend(graph, inputs):
+        raise AssertionError("nothing is to be compiled")
+
+    compiled, x = torch.compile(chain, backend=backend), torch.rand(64)
+    with pytest.warns(UserWarning, match="bypasses torch.compile") as said:
+        lean = planner.optimize(lambda x: compiled(x) + 1, x)
+        assert_same(lean(x), chain(x) + 1)
+    assert [warning.filename for warning in said] == [__file__]
+    with warnings.catch_warnings(action="error"):
+        planner.optimize(torch.compiler.disable(chain), x)
+
+
+@contextmanager
+def halves():
+    torch.set_default_dtype(torch.float16)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+@pytest.mark.filterwarnings("ignore:TF32")
+@pytest.mark.parametrize("setting", [halves, partial(torch.backends.mkldnn.flags, enabled=False)])
+def test_a_repeat_runs_under_the_settings_of_its_first_run(setting):
+    torch.manual_seed(0)
+    x, kernel = torch.randn(8, 4, 24, 24), nn.Parameter(torch.randn(4, 4, 3, 3) / 4)
+    counts = torch.arange(x.numel()).view_as(x) % 77
+
+    def step():
+        hidden = x
+        with setting():
+            for _ in range(12):
+                hidden = (torch.conv2d(hidden, kernel, padding=1) * (counts / 77)).sin()
+        return torch.autograd.grad(hidden.square().sum(), kernel)
+
+    lean = planner.optimize(step, strategy="dtr", budget="60%")
+    assert lean.memory.recomputed_ops > 12
+    assert_same(lean(), step())
+
+
+@pytest.mark.parametrize(
+    "address", [lambda t: t.data_ptr(), lambda t: t.untyped_storage().data_ptr()]
+)
+def test_an_address_tells_two_living_tensors_apart(address):
+    def step(x):
+        tensors = [x * 2, x * 3]
+        return len({address(tensor.view(8, 8)) for tensor in tensors * 2}), sum(tensors)
+
+    x = torch.ones(64)
+    assert_same(planner.optimize(step, x, **ALL_IN_THE_ARENA)(x), (2, x * 5))
+
+
+def test_what_compiled_code_writes_is_not_lost_to_a_repeat():
+    weight = nn.Parameter(torch.rand(4096))
+
+    def step():
+        hidden = weight
+        for turn in range(10):
+            shift = torch.zeros(4096)
+            torch.from_dlpack(torch.utils.dlpack.to_dlpack(shift)).fill_(turn)
+            hidden = chain(hidden * shift + 1, 4)
+        return torch.autograd.grad(hidden.sum(), weight)
+
+    assert_same(planner.optimize(step, strategy="dtr", budget="60%")(), step())
+
+
+def test_it_needs_no_memfd(monkeypatch):
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+    training, plain = Training(), Training()
+    lean = planner.optimize(training.network.eval(), training.x)
+    assert_same(lean(training.x).detach(), plain.network.eval()(plain.x).detach())
+
+
+def test_storages_can_swap_their_bytes_without_pytorchs_method(monkeypatch):
+    """As they must in PyTorch 2.11."""
+    monkeypatch.setattr(running, "swap_contents", running._swap_fields)
+    plain = Training()
+    wanted = [plain.step(plain.x) for _ in range(2)], plain.state()
+    ours = Training()
+    lean = planner.optimize(ours.step, ours.x, **RECOMPUTING)
+    assert lean.memory.recomputed_ops > 0
+    assert_same(([lean(ours.x) for _ in range(2)], ours.state()), wanted)
+
+
+def test_a_plan_that_reorders_is_refused(monkeypatch):
+    def reordered(trace, *_, **__):
+        return pack_schedule(make_request(trace), [1, 0, 2]).plan
+
+    monkeypatch.setattr(planning, "solve", reordered)
+    with pytest.raises(planner.InputError, match=r"planner\.optimize"):
+        planner.optimize(lambda x: x.sin() + x.cos(), torch.ones(64))
 
 
 @pytest.mark.parametrize("mode", [None, "inference"])

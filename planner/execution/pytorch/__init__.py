@@ -1,1 +1,1 @@
-"""Running a PyTorch step inside a plan: rehearse it, lay it out, then follow the layout."""
+"""Plans applied to PyTorch. `optimize` goes from `capture` through `lowering` to `runners`."""

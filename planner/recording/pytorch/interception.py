@@ -2,6 +2,7 @@
 
 import sys
 import threading
+import weakref
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
@@ -10,7 +11,7 @@ import torch
 
 from planner.core.errors import InputError
 from planner.pytorch_internals import dispatch
-from planner.recording.pytorch.operators import Arguments, Keywords, Operator, describe
+from planner.recording.pytorch.operators import Arguments, Keywords, Operator, describe, tensors_in
 from planner.recording.pytorch.shared_context import SharedContext
 
 
@@ -29,6 +30,7 @@ class Interceptor(dispatch.DispatchMode):  # type: ignore[no-untyped-call]
     def __init__(self) -> None:
         super().__init__()
         self._turn = threading.RLock()
+        self._probes: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
     def intercept(self, operator: Operator, args: Arguments, kwargs: Keywords) -> Any:
         raise NotImplementedError
@@ -50,11 +52,30 @@ class Interceptor(dispatch.DispatchMode):  # type: ignore[no-untyped-call]
             return func(*args, **kwargs)
         if types and any(map(dispatch.dispatches_itself, types)):
             return NotImplemented  # the subclass comes back with operators on plain tensors
+        if (self._probes or operator.is_composite) and self._is_probe(operator, args, kwargs):
+            result = func(*args, **kwargs)
+            self._probes.update(tensor.untyped_storage() for tensor in tensors_in([result]))
+            return result
         if operator.is_composite:
             with self:  # autograd would have taken it apart, but inference mode skips autograd
                 return dispatch.decompose(func, *args, **kwargs)
         with self._turn:
-            return self.intercept(operator, args, kwargs)
+            if operator.is_view or operator.is_elementwise:  # these make no lazy values inside
+                return self.intercept(operator, args, kwargs)
+            with dispatch.lazy_values_honoured():
+                return self.intercept(operator, args, kwargs)
+
+    def _is_probe(self, operator: Operator, args: Arguments, kwargs: Keywords) -> bool:
+        """PyTorch works out the shape of a product with an all-zero tensor on the meta device.
+
+        It does so below autograd, which is why that `to` alone arrives whole.
+        """
+        if operator.name == "to" and kwargs.get("device") == torch.device("meta"):
+            return not torch.is_inference_mode_enabled()
+        tensors = operator.tensors(args, kwargs) if self._probes else ()
+        return bool(tensors) and all(
+            t.is_meta and t.untyped_storage() in self._probes for t in tensors
+        )
 
 
 # A compiler that the intercepted code loads later must not trace the interceptor itself.

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
 
 from planner.core.errors import InputError
+from planner.pytorch_internals.running import tree_map_only
 
 _NO_BACKWARD = (
     "an inference plan keeps nothing for a backward pass: optimize the step with "

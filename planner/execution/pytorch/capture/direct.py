@@ -1,14 +1,13 @@
 """Ways to have an operator write its outputs straight into memory of our choosing."""
 
-from collections.abc import Callable
 from functools import cache
 from typing import Any
 
 import torch
 
+from planner.execution.pytorch.capture.recording import DirectForm
+from planner.pytorch_internals.dispatch import schema_of
 from planner.recording.pytorch.operators import Arguments, Keywords, Operator
-
-DirectForm = Callable[[Arguments, Keywords, list[torch.Tensor]], Any]
 
 UNINITIALISED = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
 
@@ -37,7 +36,7 @@ _BY_HAND: dict[str, DirectForm] = {
 
 
 def _inputs(overload: Any) -> list[tuple[str, str]]:
-    return [(a.name, str(a.type)) for a in overload._schema.arguments if not a.is_out]
+    return [(a.name, str(a.type)) for a in schema_of(overload).arguments if not a.is_out]
 
 
 @cache
@@ -51,7 +50,7 @@ def direct_form(operator: Operator) -> DirectForm | None:
         return None
     packet = operator.function.overloadpacket
     for overload in (getattr(packet, name) for name in packet.overloads()):
-        names = [argument.name for argument in overload._schema.arguments if argument.is_out]
+        names = [argument.name for argument in schema_of(overload).arguments if argument.is_out]
         same_inputs = _inputs(overload) == _inputs(operator.function)
         if names and same_inputs and torch.Tag.generated not in overload.tags:
             return _with_outs(overload, names)

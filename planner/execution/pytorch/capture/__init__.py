@@ -1,0 +1,1 @@
+"""Learning what a step does: its operators, its storages and their lifetimes."""

@@ -1,0 +1,1 @@
+"""Running calls of a step by their programs."""
