@@ -16,6 +16,7 @@ from planner.core.lifetimes import Blocks
 from planner.core.plan import Plan
 from planner.core.trace import Trace
 from planner.core.verify import verify
+from planner.diagnosis.advice import advise
 from planner.execution.cupy_allocator import PlanDepartureWarning, PlannedAllocator
 from planner.execution.lean_step import optimize
 from planner.execution.pytorch.compile import compile
@@ -51,6 +52,7 @@ __all__ = [
     "Tape",
     "TensorPool",
     "Trace",
+    "advise",
     "apply_passes",
     "compile",
     "diff",

@@ -150,26 +150,38 @@ class Checkpointing:
         """For each call, its backward operators that read anything but gradients."""
         readers: list[list[int]] = [[] for _ in calls]
         call_at = {op: index for index, call in enumerate(calls) for op in call}
-        phase, kind, storage = self.trace.ops.phase, self.trace.buffers.kind, self.trace.storage
-        waiting: list[int] = []  # they read weights or inputs, which do not tell the calls apart
+        waiting: list[int] = []  # they read weights, which do not tell the calls apart
         owner = 0
-        for op in self.calls.backward[module]:
-            rows = self._inputs[op]
-            made = [self._start[read] for read in self._computed(rows)]
-            if owners := [call_at[time] for time in made if time in call_at]:
-                owner = owners[0]
-                readers[owner] += [*waiting, op]
+        for op in filter(self._reads_saved, self.calls.backward[module]):
+            waiting.append(op)
+            if (found := self._call_of(op, call_at)) is not None:
+                owner = found
+                readers[owner] += waiting
                 waiting = []
-            elif any(phase.get(time) == "forward" for time in made) or any(
-                not self._is_computed[row] and kind[storage[row]] != _PARAMETER_GRADIENT
-                for row in rows
-            ):
-                waiting.append(op)
         readers[owner] += waiting
         return [
             [op for op in found if op >= call.stop]
             for found, call in zip(readers, calls, strict=True)
         ]
+
+    def _reads_saved(self, op: int) -> bool:
+        trace = self.trace
+        return any(
+            trace.ops.phase.get(self._start[self.allocation[row]]) == "forward"
+            if self._is_computed[row]
+            else trace.buffers.kind[trace.storage[row]] != _PARAMETER_GRADIENT
+            for row in self._inputs[op]
+        )
+
+    def _call_of(self, op: int, call_at: dict[int, int]) -> int | None:
+        """The one call in which the operator's own module used a tensor that it reads."""
+        module = self.trace.ops.module
+        for read in self._computed(self._inputs[op]):
+            users = (self._start[read], *self._readers[read])
+            found = {call_at[at] for at in users if at in call_at and module[at] == module[op]}
+            if len(found) == 1:
+                return found.pop()
+        return None
 
     def _segment(self, call: range, backward: list[int]) -> Segment:
         used = [row for op in backward for row in self._inputs[op]]

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from itertools import pairwise
+from string import digits
 
 from planner.core.trace import Trace
 
@@ -45,7 +46,7 @@ class ModuleCalls:
         """The repeated blocks that people checkpoint: the outermost numbered modules.
 
         A stage, which only runs a list of like blocks, gives way to those blocks. A single layer
-        in a list, as in a classifier, counts only where there is nothing larger.
+        in a list, as in a classifier, is no block.
         """
         inner: dict[str, list[str]] = defaultdict(list)
         for name in filter(_is_numbered, self.forward):
@@ -59,7 +60,7 @@ class ModuleCalls:
             else:
                 blocks.append(name)
         with_parts = {o for name in self.forward for o in ancestry(name) if o != name}
-        return [name for name in blocks if name in with_parts] or blocks
+        return [name for name in blocks if name in with_parts]
 
     def _is_stage(self, name: str, inner: list[str]) -> bool:
         length = sum(len(call) for part in inner for call in self.forward[part])
@@ -74,8 +75,15 @@ class ModuleCalls:
     def _was_called(self, name: str) -> bool:
         """A `ModuleList` never is, so nothing can be wrapped around its `forward`."""
         if self._listed is not None:
-            return name in self._listed
+            return name in self._listed and not self._is_second_model(name.partition(".")[0])
         return name in self._own or _is_numbered(name)
+
+    def _is_second_model(self, name: str) -> bool:
+        """It goes by its class's name, which the main model's `get_submodule` would not find."""
+        match self._listed and self._listed.get(name):
+            case {"type": str(kind)} if not name.isdigit():
+                return name.rstrip(digits) == kind.rstrip(digits)
+        return False
 
     def _calls(self, name: str, runs: list[range]) -> list[range]:
         """Calls that follow each other without a gap are one run, which is parted evenly."""
