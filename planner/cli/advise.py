@@ -24,7 +24,8 @@ def advise(
         console.print_json(result.to_dict())
     else:
         console.show(advice_blocks(result))
-        print(result.code, end="")  # unindented, so that it runs where it is pasted
+        if result.code:  # unindented, so that it runs where it is pasted
+            print(f"\n{result.code}", end="")
     return int(not result.fits)
 
 

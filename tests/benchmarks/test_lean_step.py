@@ -1,6 +1,5 @@
-"""A planned training step at half the memory, beside the plain step and torch.utils.checkpoint."""
+"""A planned training step beside the plain step and torch.utils.checkpoint."""
 
-import gc
 import os
 import subprocess
 import sys
@@ -14,7 +13,8 @@ from torch.nn import functional
 
 import planner
 from planner.core.units import format_bytes, format_seconds
-from tests.support.torch_memory import bytes_of, cuda_peak, kept, peak
+from planner.execution.pytorch.capture.libraries import library_bytes
+from tests.support.torch_memory import bytes_of, cuda_peak, peak
 from traces import networks
 
 
@@ -70,56 +70,92 @@ class Trainer:
         return bytes_of(self.network.state_dict().values(), [self.inputs, self.labels], *states)
 
 
-def counted_by_cuda(steps, resident_bytes):
-    """A second witness of the peaks. It removes the plan, to see what that was holding."""
-    peaks = {name: resident_bytes + cuda_peak(step) for name, step in steps.items()}
-    gc.collect()
-    with_arena = torch.cuda.memory_allocated()
-    steps["optimize"].remove()
-    gc.collect()
-    peaks["optimize"] += with_arena - torch.cuda.memory_allocated()
-    return peaks
+def real_peaks(steps, resident_bytes, arena_bytes, device):
+    """By `max_memory_allocated` on a GPU, and by the profiler's memory events on a CPU."""
+    witness = cuda_peak if device == "cuda" else peak
+    held = resident_bytes + library_bytes(torch.empty(0, device=device).device)
+    peaks = {name: held + witness(step) for name, step in steps.items()}
+    return peaks | {"optimize": peaks["optimize"] + arena_bytes}
 
 
+def best_seconds(steps, device, rounds):
+    """The steps take turns, so that each meets the same noise. One thread is timed by CPU time."""
+    one_thread = device == "cpu" and torch.get_num_threads() == 1
+    clock = time.process_time if one_thread else time.perf_counter
+    best = dict.fromkeys(steps, float("inf"))
+    for _ in range(rounds):
+        for name, step in steps.items():
+            began = clock()
+            step()
+            best[name] = min(best[name], clock() - began)
+    return best
+
+
+def compare(gates, title, plain, checkpointed, ours, device, budget=None):
+    """Without a budget, `optimize` gets the memory that checkpointing takes."""
+    resident = plain.resident_bytes()
+    steps = {"plain": plain.step, "checkpoint": checkpointed.step}
+    if budget is None:
+        budget = real_peaks({"optimize": checkpointed.step}, resident, 0, device)["optimize"]
+    lean, _ = gates.ours(partial(planner.optimize, ours.step, budget=budget), rounds=1)
+    steps["optimize"] = lean
+    peaks = real_peaks(steps, resident, lean.memory.arena_bytes, device)
+    seconds = best_seconds(steps, device, gates.size(3, 1))
+    figures = (f"{n} {format_bytes(peaks[n])}, {format_seconds(seconds[n])}" for n in steps)
+    gates.show(f"{title} on {device}: {'; '.join(figures)}")
+    assert peaks["optimize"] == pytest.approx(lean.memory.after_bytes, rel=0.02)
+    return peaks, seconds
+
+
+# Python's time for each operator is fixed, so only steps with large kernels have a gate on time.
+@pytest.mark.parametrize(
+    ("build", "size", "most_times_as_long"),
+    [
+        (resnet, "cpu", 1.5),
+        (gpt, "cpu", 1.5),
+        (resnet, "small-batch", None),
+        pytest.param(resnet, "cuda", 1.5, marks=pytest.mark.gpu),
+        pytest.param(gpt, "cuda", 1.5, marks=pytest.mark.gpu),
+    ],
+)
+def test_half_the_memory(gates, build, size, most_times_as_long):
+    device, title = "cuda" if size == "cuda" else "cpu", f"{build.__name__} ({size})"
+    trainer = partial(Trainer, build, gates.size(size, "smoke"), device)
+    trainers = trainer(), trainer(checkpointed=True), trainer()
+    peaks, seconds = compare(gates, title, *trainers, device, "50%")
+    assert peaks["optimize"] <= peaks["plain"] / 2
+    if most_times_as_long:
+        ratio = seconds["optimize"] / seconds["plain"]
+        gates.at_most(f"{title}, times as long", ratio, most_times_as_long)
+
+
+class Workload:
+    def __init__(self, name, device, checkpointed=False):
+        from traces.workloads import Training
+
+        self._training = training = Training(name, device, tiny=device == "cpu")
+        if checkpointed:
+            training.checkpoint_blocks()
+        self.step()
+
+    def step(self):
+        return self._training.step().item()
+
+    def resident_bytes(self):
+        model, optimizer = self._training.model, self._training.optimizer
+        inputs = {id(tensor): tensor for tensor in self._training.batch.values()}.values()
+        states = (state.values() for state in optimizer.state.values())
+        return bytes_of(model.parameters(), model.buffers(), inputs, *states)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("build", [resnet, gpt])
-def test_half_the_memory(gates, build, device):
-    trainer = partial(Trainer, build, gates.size(device, "smoke"), device)
-    plain, checkpointed, ours = trainer(), trainer(checkpointed=True), trainer()
-    lean, arena = kept(partial(planner.optimize, ours.step, budget="50%"), device)
-    steps = {"plain": plain.step, "checkpoint": checkpointed.step, "optimize": lean}
-    peaks = {name: plain.resident_bytes() + peak(step, device) for name, step in steps.items()}
-    peaks["optimize"] += arena
-    seconds = {name: gates.other(steps[name], rounds=2)[1] for name in ("plain", "checkpoint")}
-    seconds["optimize"] = gates.ours(lean, rounds=2)[1]
-
-    title = f"{build.__name__} on {device}"
-    for name in steps:
-        gates.show(f"{title}, {name}: {format_bytes(peaks[name])}, {format_seconds(seconds[name])}")
-    gates.show(f"{title}: arena {format_bytes(arena)}, {lean.memory.recomputed_ops} repeats")
-    if device == "cuda":
-        counted = counted_by_cuda(steps, plain.resident_bytes())
-        figures = ", ".join(f"{name} {format_bytes(size)}" for name, size in counted.items())
-        gates.show(f"{title}, by torch.cuda.max_memory_allocated: {figures}")
-        gates.at_most(f"{title}, share by that count", counted["optimize"] / counted["plain"], 0.6)
-    assert arena >= lean.memory.arena_bytes
-    assert peaks["optimize"] < peaks["plain"]
-    gates.at_most(f"{title}, share of the peak", peaks["optimize"] / peaks["plain"], 0.6)
-    gates.at_most(f"{title}, times as long", seconds["optimize"] / seconds["plain"], 1.5)
-
-
-def test_small_kernels(gates):
-    """Python's time for each operator is fixed, so the time gate holds only for larger batches."""
-    trainer = partial(Trainer, resnet, gates.size("small-batch", "smoke"), "cpu")
-    lean = planner.optimize(trainer().step, budget="50%")
-    _, plain = gates.other(trainer().step, rounds=5)
-    _, checkpointed = gates.other(trainer(checkpointed=True).step, rounds=5)
-    _, ours = gates.ours(lean)
-    assert lean.memory.after_bytes <= lean.memory.before_bytes / 2
-    gates.show(
-        f"resnet at batch 32 on cpu, times as long as the plain {format_seconds(plain)}: "
-        f"optimize {ours / plain:.2f}, checkpoint {checkpointed / plain:.2f}"
-    )
+@pytest.mark.parametrize("name", ["gpt2", "llama", "bert", "vit"])
+def test_in_bfloat16_at_the_memory_of_checkpointing(gates, name, device):
+    pytest.importorskip("transformers")
+    workload = partial(Workload, name, device)
+    peaks, _ = compare(gates, name, workload(), workload(checkpointed=True), workload(), device)
+    assert peaks["optimize"] <= peaks["checkpoint"]
 
 
 @pytest.mark.slow

@@ -21,7 +21,7 @@ from tests.support.lean_steps import (
     assert_same,
     chain,
 )
-from tests.support.torch_memory import allocations, bytes_of, kept, peak
+from tests.support.torch_memory import allocations, bytes_of, peak
 
 pytestmark = STAYS_IN_ITS_PLAN
 
@@ -195,7 +195,5 @@ def test_the_witness_credits_no_earlier_garbage_to_a_call():
         [[] for _ in range(10_000)]  # enough to set the collector off
         return torch.ones(1024)
 
-    allocations(leave_garbage)
-    assert kept(call)[1] == 4096
     allocations(leave_garbage)
     assert peak(call) == 4096

@@ -28,14 +28,6 @@ def peak(call, device="cpu"):
     return max(accumulate(allocations(call, device), initial=0))
 
 
-def kept(call, device="cpu"):
-    """What `call` returns, and the bytes that it leaves allocated."""
-    results = []
-    gc.collect()
-    changes = allocations(lambda: (results.append(call()), gc.collect()), device)
-    return results[0], sum(changes)
-
-
 def cuda_peak(call):
     """As `peak`, from the counters of the CUDA allocator."""
     gc.collect()

@@ -15,10 +15,10 @@ Result = TypeVar("Result")
 class Settings:
     """As they are now."""
 
-    __slots__ = ("_settings", "_values")
+    __slots__ = ("_settings", "values")
 
     def __init__(self, settings: list[Setting]) -> None:
-        self._settings, self._values = settings, [read() for read, _ in settings]
+        self._settings, self.values = settings, [read() for read, _ in settings]
 
     @classmethod
     def for_call(cls, operator: Operator, device: torch.device) -> "Settings":
@@ -29,13 +29,13 @@ class Settings:
 
     def apply(self) -> None:
         """In order, since a general setting changes the particular ones that follow it."""
-        for (read, write), value in zip(self._settings, self._values, strict=True):
+        for (read, write), value in zip(self._settings, self.values, strict=True):
             if read() != value:
                 write(value)
 
     def during(self, work: Callable[[], Result]) -> Result:
         resume = Settings(self._settings)
-        if resume._values == self._values:
+        if resume.values == self.values:
             return work()
         self.apply()
         try:

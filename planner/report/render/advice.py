@@ -44,4 +44,4 @@ def advice_blocks(advice: Advice) -> Iterator[Block]:
     for note in advice.notes:
         yield from (Gap(), Paragraph(note, "faint"))
     if count:
-        yield from (Gap(), Paragraph("Run this once, before training:"), Gap())
+        yield from (Gap(), Paragraph("Run this once, before training:"))
