@@ -91,6 +91,11 @@ def best_seconds(steps, device, rounds):
     return best
 
 
+def skip_a_smoke_run_on_a_gpu(gates, device):
+    if device == "cuda" and not gates.enforced:
+        pytest.skip("the libraries' workspaces outweigh a small model, so only the full size runs")
+
+
 def compare(gates, title, plain, checkpointed, ours, device, budget=None):
     """Without a budget, `optimize` gets the memory that checkpointing takes."""
     resident = plain.resident_bytes()
@@ -113,13 +118,14 @@ def compare(gates, title, plain, checkpointed, ours, device, budget=None):
     [
         (resnet, "cpu", 1.5),
         (gpt, "cpu", 1.5),
-        (resnet, "small-batch", None),
+        pytest.param(resnet, "small-batch", None, marks=pytest.mark.slow),
         pytest.param(resnet, "cuda", 1.5, marks=pytest.mark.gpu),
         pytest.param(gpt, "cuda", 1.5, marks=pytest.mark.gpu),
     ],
 )
 def test_half_the_memory(gates, build, size, most_times_as_long):
     device, title = "cuda" if size == "cuda" else "cpu", f"{build.__name__} ({size})"
+    skip_a_smoke_run_on_a_gpu(gates, device)
     trainer = partial(Trainer, build, gates.size(size, "smoke"), device)
     trainers = trainer(), trainer(checkpointed=True), trainer()
     peaks, seconds = compare(gates, title, *trainers, device, "50%")
@@ -153,6 +159,7 @@ class Workload:
 @pytest.mark.parametrize("name", ["gpt2", "llama", "bert", "vit"])
 def test_in_bfloat16_at_the_memory_of_checkpointing(gates, name, device):
     pytest.importorskip("transformers")
+    skip_a_smoke_run_on_a_gpu(gates, device)
     workload = partial(Workload, name, device)
     peaks, _ = compare(gates, name, workload(), workload(checkpointed=True), workload(), device)
     assert peaks["optimize"] <= peaks["checkpoint"]

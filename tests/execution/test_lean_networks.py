@@ -65,8 +65,8 @@ CASES = [
     case("bert", partial(Pretrained, "bert"), tokens, budget="60%", slow=True),
     *(case(kind.__name__, kind, images(4, 16)) for kind in AWKWARD),
     # cuDNN's workspace grows with the batch, so it takes depth for activations to outweigh it.
-    case("resnet56", partial(networks.resnet, 56), images(64, 32), budget="60%", device="cuda"),
-    case("gpt2", partial(Pretrained, "gpt2"), partial(tokens, 128), budget="60%", device="cuda"),
+    case("resnet56", partial(networks.resnet, 56), images(256, 32), budget="60%", device="cuda"),
+    case("gpt2", partial(Pretrained, "gpt2"), partial(tokens, 512), budget="60%", device="cuda"),
     *(case(kind.__name__, kind, images(4, 16), device="cuda") for kind in AWKWARD[-3:]),
 ]
 every_network = pytest.mark.parametrize(("build", "batch", "budget", "device"), CASES)

@@ -2,6 +2,7 @@
 
 import array
 import collections
+import contextvars
 import ctypes
 import functools
 import io
@@ -11,6 +12,7 @@ import sys
 import threading
 import types
 import warnings
+import weakref
 
 import numpy as np
 import pytest
@@ -166,6 +168,24 @@ def in_a_library_object():
     return lambda: engine.draw(2).tolist()
 
 
+def in_a_sparse_gradient():
+    table = nn.Embedding(8, 2, sparse=True)
+    table(torch.tensor([0])).sum().backward()
+    return lambda: (
+        table(torch.tensor([3])).sum().backward() or table.weight.grad.to_dense().tolist()
+    )
+
+
+def in_a_thread_local():
+    local = threading.local()
+    return lambda: setattr(local, "n", getattr(local, "n", 0) + 1) or local.n
+
+
+def behind_weak_references():
+    counts = weakref.WeakKeyDictionary({Slotted: 0})
+    return lambda: counts.update({Slotted: counts[Slotted] + 1}) or counts[Slotted]
+
+
 def in_a_text_buffer():
     text = io.StringIO()
     return lambda: text.write("x") and text.getvalue()
@@ -194,6 +214,9 @@ UNDONE = {
     "parametrization": in_a_new_class,
     "cache": in_a_cache,
     "sobol": in_a_library_object,
+    "sparse": in_a_sparse_gradient,
+    "thread-local": in_a_thread_local,
+    "weak": behind_weak_references,
     "text": in_a_text_buffer,
 }
 
@@ -228,6 +251,11 @@ def batches():
         yield from range(3)
 
 
+def in_a_context():
+    count = contextvars.ContextVar("count", default=0)
+    return lambda: count.set(count.get() + 1) and None
+
+
 def in_a_queue():
     items = queue.Queue()
     return lambda: items.put(1)
@@ -240,6 +268,7 @@ def in_a_queue():
         (drawn_from(lambda: enumerate(batches())), "enumerate"),
         (drawn_from(lambda: iter(DataLoader(range(9)))), "_SingleProcessDataLoaderIter"),
         (in_a_queue, "Queue"),
+        (in_a_context, "ContextVar"),
     ],
 )
 def test_what_cannot_be_put_back_is_named(build, name):

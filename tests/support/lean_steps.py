@@ -9,7 +9,7 @@ from torch import nn
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 ALL_IN_THE_ARENA = {"strategy": "pack", "budget": "300%"}
 RECOMPUTING = {"strategy": "dtr", "budget": "70%"}
-ROWS = {"cpu": 1024, "cuda": 32_768}  # enough that activations outweigh the kernels' workspaces
+ROWS = {"cpu": 1024, "cuda": 262_144}  # enough that activations outweigh the workspaces
 STAYS_IN_ITS_PLAN = pytest.mark.filterwarnings("error:.*not in its plan")
 
 

@@ -6,6 +6,7 @@ import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import suppress
+from contextvars import ContextVar
 from types import BuiltinFunctionType, FunctionType, GeneratorType, ModuleType
 from typing import Any
 
@@ -71,6 +72,8 @@ def outline(item: Any, depth: int, held: list[Any]) -> Any:
     own = None
     if kind is GeneratorType:
         own = item.gi_frame and item.gi_frame.f_lasti
+    elif kind is ContextVar:
+        own = outline(item.get(None), depth, held)
     elif is_native(kind) and issubclass(kind, Iterator):
         recipe = reduced(item)
         own = [part for part in (*recipe[1], recipe[2]) if type(part) in ATOMS] if recipe else None

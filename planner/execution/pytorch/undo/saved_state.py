@@ -8,6 +8,8 @@ import io
 import random
 import sys
 import sysconfig
+import threading
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from types import (
@@ -41,12 +43,13 @@ from planner.pytorch_internals import autograd, dispatch, running
 from planner.recording.pytorch.operators import dense_parts
 
 _LIBRARY_FOLDERS = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+_NOT_USERS = {"planner", "torch", *sys.stdlib_module_names}
 # They never change, and only lead to other objects.
 _LINKS = (tuple, frozenset, MethodType, MethodWrapperType, BuiltinFunctionType, MappingProxyType)
 _LINKS_TO_CODE = (partial, property, staticmethod, classmethod)
 # Another thread or process has already seen what happened to these.
 _CONCURRENT = {"_queue", "asyncio", "concurrent", "multiprocessing", "queue", "socket", "threading"}
-_NO_STATE = {"logging", "planner", "typing", "_thread", "_abc", "weakref"}
+_NO_STATE = {"logging", "planner", "typing", "_thread", "_abc"}
 _DATA_SET_LENGTH = 100_000  # a longer container holds data, and its items are not searched
 _WATCHED_DEPTH = 3
 
@@ -57,7 +60,7 @@ def _package(kind: type) -> str:
 
 def _is_users(scope: dict[str, Any]) -> bool:
     name, path = str(scope.get("__name__")), str(scope.get("__file__") or "")
-    if name.partition(".")[0] in ("planner", "torch", *sys.stdlib_module_names):
+    if name.partition(".")[0] in _NOT_USERS:
         return False
     return not (path.startswith(_LIBRARY_FOLDERS) or "-packages" in path)
 
@@ -89,8 +92,10 @@ def _moves_on(item: Any) -> bool:
 
 
 def _window(tensor: torch.Tensor) -> tuple[Any, ...]:
-    layout = tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset()
-    return running.key_of_tensor(tensor), *layout
+    return tensor.shape, [
+        (running.key_of_tensor(part), part.dtype, part.shape, part.stride(), part.storage_offset())
+        for part in dense_parts([tensor])
+    ]
 
 
 def _has_own_bytes(tensor: torch.Tensor) -> bool:
@@ -112,6 +117,9 @@ class SavedState:
         self._bound: set[int] = set()
         for tensor in tensors:
             self._save_binding(tensor)
+        for module in list(sys.modules.values()):  # the step may reach these through a library
+            if (scope := attributes(module)) and scope.get("__file__"):
+                self._save_globals(scope, ())
         self.add([*roots, random.random, np.random.random])
         self.contents.save_added()
         for holder, members in self._holders if self._twins else ():
@@ -150,6 +158,10 @@ class SavedState:
             return [*own, *self._save_globals(item.__globals__, _global_names(item.__code__))]
         if kind in _LINKS or kind in _LINKS_TO_CODE:
             return gc.get_referents(item)
+        if issubclass(kind, (weakref.ref, *weakref.ProxyTypes)):
+            return [weakref.ref.__call__(item)] if issubclass(kind, weakref.ref) else ()
+        if issubclass(kind, threading.local):
+            return [kind, vars(item)]
         if _package(kind) in _NO_STATE:
             return [(attributes(item) or {}).get("__wrapped__")]
         if _moves_on(item) and not issubclass(kind, io.BytesIO | io.StringIO):
@@ -207,7 +219,8 @@ class SavedState:
             self._namespaces.add(id(scope))
             holder = of_namespace(scope, scope.__setitem__, scope.__delitem__)
             self._holders.append((holder, holder.read()))
-        return [scope.get(name) for name in names if not name.startswith("__")]
+        # A name may also be that of a module which the function imports for itself.
+        return [scope.get(n, sys.modules.get(n)) for n in names if not n.startswith("__")]
 
     def _save_class(self, kind: type) -> list[Any]:
         if not _is_users_class(kind):
@@ -228,8 +241,8 @@ class SavedState:
         if id(tensor) in self._bound or is_lazy(tensor):
             return
         self._bound.add(id(tensor))
-        is_dense = _has_own_bytes(tensor) and running.has_storage(tensor) and not tensor.is_nested
-        data = tensor.data if is_dense else None
+        can_rebind = tensor.is_sparse or (running.has_storage(tensor) and not tensor.is_nested)
+        data = tensor.data if can_rebind and _has_own_bytes(tensor) else None
         version = None if tensor.is_inference() else running.version_of(tensor)
         is_leaf, requires_grad = tensor.is_leaf, tensor.requires_grad
         gradient = tensor.grad if is_leaf else None
