@@ -111,6 +111,7 @@ class Call:
         self, program: Program, args: list[Any], logits_bytes: int
     ) -> tuple[Visit, list[Any]]:
         """Runs a graph's forward pass. `logits_bytes` is above 0 if it has a loss to split."""
+        program = self.session.variant_of(program, self.start, self.ledger, args)
         if not self.visits:
             self._expect(program)
         elif self.script and not self._is_expected(program):

@@ -83,10 +83,15 @@ class Plans:
             self._plain[accumulating] = trace_call(account, 0, accumulating, plain=True).trace
         return self._plain[accumulating]
 
-    def floor(self, room: Room) -> int:
-        """No plan is smaller."""
+    def fits(self, room: Room) -> bool:
         call = trace_call(self.account, room.held, room.accumulating)
-        return self._floor(self._request(call.trace, room.budget))
+        if self._floor(self._request(call.trace, room.budget)) > room.budget:
+            return False
+        try:
+            self.lean(room)
+        except BudgetError:
+            return False
+        return True
 
     def best(self, room: Room) -> Solution:
         """For a call that follows its plan from the start."""

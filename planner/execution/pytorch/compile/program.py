@@ -31,6 +31,7 @@ class Step:
     workspace: int = 0
     once: bool = False
     random: bool = False
+    convolution: Any = None  # its probe, if it is one
     again: "Step | None" = None  # a repeat, where it differs: it reads saved copies or random state
 
     @property

@@ -11,7 +11,7 @@ import torch
 from planner.core import aten
 from planner.core.errors import InputError, quote
 from planner.core.roofline import estimate_ns
-from planner.execution.pytorch.compile import workspaces
+from planner.execution.pytorch.compile import convolutions, workspaces
 from planner.execution.pytorch.compile.program import Step, Value
 from planner.execution.pytorch.compile.tensors import allocated_bytes
 from planner.pytorch_internals.compiler import DEPENDS_ON_DATA, Code, tree_leaves
@@ -216,9 +216,10 @@ class Reader:
     def measure_workspaces(self) -> None:
         """Call it outside the fake mode."""
         sizes = workspaces.measure([probe for _, probe in self._probes], self.device)
-        for (at, _), size in zip(self._probes, sizes, strict=True):
+        for (at, probe), size in zip(self._probes, sizes, strict=True):
             if size > self.steps[at].workspace:
-                self.steps[at] = replace(self.steps[at], workspace=size)
+                convolution = probe if convolutions.is_convolution(probe) else None
+                self.steps[at] = replace(self.steps[at], workspace=size, convolution=convolution)
 
     def _stand_ins_for(self, tree: ast.Module) -> dict[str, Any]:
         def allocator(device: str) -> Any:

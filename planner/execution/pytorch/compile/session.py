@@ -10,13 +10,12 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from planner.core.budget import Budget
-from planner.core.errors import BudgetError
-from planner.execution.pytorch.compile import holdings
+from planner.execution.pytorch.compile import convolutions, holdings
 from planner.execution.pytorch.compile.ledger import Account, Ledger
 from planner.execution.pytorch.compile.planning import Link, Plans, Room, Solution
 from planner.execution.pytorch.compile.program import Program
 
-_MOST_ACCOUNTS = 64
+_MOST_ACCOUNTS, _MOST_VARIANTS = 64, 1024
 _TOLERANCE = 0.005  # of the budget, by which eager code may exceed what was planned for
 # cuBLAS takes up to 32 MiB for each of the two passes when they first run, and keeps it.
 _LIBRARY_BYTES = 66 * 2**20
@@ -60,7 +59,8 @@ class Session:
             hook = register_optimizer_step_post_hook(partial(_note_step, weakref.ref(self)))
             weakref.finalize(self, hook.remove)
         self.splitting = bool(split)
-        self._chooses_split = split is None
+        self._chooses_split, self._splits_convolutions = split is None, split is not False
+        self._variants: dict[Program, Program] = {}
         self.loss_is_apart = False  # a graph break that splitting avoids comes before the loss
         self.expected: dict[Program, Plans] = {}  # by the first graph of the call
         self.planned: weakref.WeakSet[Program] = weakref.WeakSet()
@@ -138,13 +138,29 @@ class Session:
     def adopt(self, plans: Plans, start: Start) -> Solution:
         room = self.room(plans, start)
         solution = plans.best(room)
-        self.planned.update(entry.program for entry in plans.account.entries)
+        programs = {entry.program for entry in plans.account.entries}
+        self.planned.update(whole for whole, used in self._variants.items() if used in programs)
         if plans.account.entries:
             self.expected[plans.account.entries[0].program] = plans
         cost = plans.plain(start.accumulating).cost
         overhead = (cost + solution.added_cost) / max(cost * self._scales[1], 1) - 1
         self.outcome = Outcome(solution, room, self._plain_bytes(plans, start), max(overhead, 0))
         return solution
+
+    def variant_of(
+        self, program: Program, start: Start, ledger: Ledger, args: Sequence[Any]
+    ) -> Program:
+        """The program itself, unless it can fit only with its convolutions split."""
+        if program not in self._variants:
+            variant = program
+            if self._splits_convolutions and program.backward and convolutions.has_wasteful(program):
+                plans = self.plans_for(ledger.preview(program, args))
+                if not plans.fits(self.room(plans, start)):
+                    variant = convolutions.in_parts(program, start.device)
+            if len(self._variants) >= _MOST_VARIANTS:
+                del self._variants[next(iter(self._variants))]
+            self._variants[program] = variant
+        return self._variants[program]
 
     def consider_split(
         self, start: Start, ledger: Ledger, program: Program, args: Sequence[Any], logits_bytes: int
@@ -162,16 +178,12 @@ class Session:
         self._saw_loss, self._can_do_unsplit = True, False
         if not logits_bytes:  # they are this graph's result, and the loss is the next graph
             serves = ledger.live_bytes + program.lean.forward[0].workspace <= room.free
-        elif plans.floor(room) > room.budget:
-            serves = False
         else:
-            try:
-                is_cheap = plans.best(room).added_cost <= _DEAR_OVERHEAD * plain.cost
-                is_small = logits_bytes < _LARGE_LOGITS * plain.live_bytes
-                self._can_do_unsplit = plans.lean(room).needed <= room.free
-                serves = is_cheap or is_small
-            except BudgetError:
-                serves = False
+            self._can_do_unsplit = plans.fits(room)
+            serves = self._can_do_unsplit and (
+                logits_bytes < _LARGE_LOGITS * plain.live_bytes
+                or plans.best(room).added_cost <= _DEAR_OVERHEAD * plain.cost
+            )
         if not serves:
             self._unsplit = plain.live_bytes, plain.cost
             raise SplitWanted

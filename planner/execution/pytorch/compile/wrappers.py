@@ -85,7 +85,7 @@ class PlannedFunction:
         return (
             f"<planned peak {format_bytes(self.peak_bytes or 0)} of "
             f"{format_bytes(self.plain_peak_bytes or 0)}, overhead {self.overhead:.1%}"
-            f"{', loss head split' if self.is_split else ''}>"
+            f"{', split' if self.is_split else ''}>"
         )
 
     @property
@@ -119,7 +119,11 @@ class PlannedFunction:
     @property
     def is_split(self) -> bool:
         trace = self.trace
-        return trace is not None and "planner::split_head" in trace.ops.names
+        return trace is not None and any(map(_is_split, trace.ops.names))
+
+
+def _is_split(step: str) -> bool:
+    return step.startswith(("planner::split_head", "split conv"))
 
 
 class _Method:
