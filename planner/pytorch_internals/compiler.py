@@ -34,6 +34,7 @@ DEPENDS_ON_DATA = (
     fake_tensor.DataDependentOutputException,
     fake_tensor.DynamicOutputShapeException,
 )
+ITEM = torch.ops.aten._local_scalar_dense.default  # what `Tensor.item` calls
 # Whether the backward pass of a graph can free the gradients that it was given.
 FREES_TANGENTS = hasattr(torch.autograd.Function, "boxed_grads_call")
 

@@ -11,7 +11,10 @@ from planner.execution.pytorch.compile.program import Program, Step
 from planner.pytorch_internals.dispatch import DispatchMode
 
 _PARTS = 8
-_FORWARD, _BACKWARD = torch.ops.aten.convolution.default, torch.ops.aten.convolution_backward.default
+_FORWARD, _BACKWARD = (
+    torch.ops.aten.convolution.default,
+    torch.ops.aten.convolution_backward.default,
+)
 
 
 def is_convolution(probe: workspaces.Probe) -> bool:
@@ -34,7 +37,9 @@ class _InParts:
         totals: list[Any] = []
         for part in range(parts):
             rows = slice(samples * part // parts, samples * (part + 1) // parts)
-            results = self._function(*(t[rows] for t in args[:by_sample]), *args[by_sample:], **kwargs)
+            results = self._function(
+                *(t[rows] for t in args[:by_sample]), *args[by_sample:], **kwargs
+            )
             first, *summed = [results] if by_sample == 1 else results
             if not totals:
                 totals = [_for_all(first, samples), *map(_as_sum, summed)]
@@ -83,7 +88,9 @@ def in_parts(program: Program, device: torch.device) -> Program:
         if not _is_wasteful(program, step):
             return step
         whole = step.convolution
-        parted = workspaces.Probe(_InParts(whole.function), whole.arguments, f"{whole.key} in parts")
+        parted = workspaces.Probe(
+            _InParts(whole.function), whole.arguments, f"{whole.key} in parts"
+        )
         [workspace] = workspaces.measure([parted], device)
         if 2 * workspace > step.workspace:
             return step

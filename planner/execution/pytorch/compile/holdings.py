@@ -102,6 +102,19 @@ def bytes_with_gradients(tensors: Iterable[torch.Tensor], device: torch.device) 
     return sum(sizes.values())
 
 
+def held_on_gpu(device: torch.device) -> int:
+    _start_libraries(device)
+    return torch.cuda.memory_allocated(device)
+
+
+@functools.cache
+def _start_libraries(device: torch.device) -> None:
+    """cuBLAS takes a workspace for each thread that first multiplies, and keeps it."""
+    with torch.enable_grad():
+        square = torch.ones(16, 16, device=device, requires_grad=True)
+        torch.autograd.grad(torch.addmm(square[0], square, square).sum(), square)
+
+
 def capacity(device: torch.device) -> int:
     """What this process can have of the device."""
     if device.type == "cpu":

@@ -14,13 +14,12 @@ from planner.core.roofline import estimate_ns
 from planner.execution.pytorch.compile import convolutions, workspaces
 from planner.execution.pytorch.compile.program import Step, Value
 from planner.execution.pytorch.compile.tensors import allocated_bytes
-from planner.pytorch_internals.compiler import DEPENDS_ON_DATA, Code, tree_leaves
+from planner.pytorch_internals.compiler import DEPENDS_ON_DATA, ITEM, Code, tree_leaves
 from planner.pytorch_internals.dispatch import DispatchMode, OpOverload, storage_key
 from planner.recording.pytorch.operators import describe, tensors_in
 
 _STORAGE = re.compile(r"\b_s(\d+)\b")
-_KERNEL_HEAD = re.compile(r"(?:void\s+kernel|def \w+)\(([^)]*)\)")
-_CHECKS = ("assert_size_stride", "assert_alignment")
+_KERNEL_HEAD = re.compile(r"(void\s+kernel|def \w+)\(([^)]*)\)")
 _CPU_FLOPS_PER_NS, _CPU_BYTES_PER_NS, _CPU_CALL_NS = 20, 10, 1000  # about one core
 
 Template = str | tuple["Template", ...]  # an expression in which `_s7` stands for storage 7
@@ -38,6 +37,7 @@ class _Effects:
     """What one statement did."""
 
     name: str = ""
+    is_kernel_call: bool = False
     computes: bool = False
     written: list[torch.Tensor] = field(default_factory=list)
     moved_bytes: int = 0
@@ -58,6 +58,8 @@ class _Listener(DispatchMode):  # type: ignore[no-untyped-call]
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs, effects = kwargs or {}, self.effects
+        if function is ITEM and (args[0].is_floating_point() or effects.is_kernel_call):
+            return 1  # no size can depend on it
         result = function(*args, **kwargs)
         if not isinstance(function, OpOverload):
             # Checkpointing wraps a random operator in one of these two.
@@ -94,10 +96,12 @@ class _Kernel:
     """Stands in for a generated kernel, whose signature says what it writes."""
 
     def __init__(self, name: str, source: str, reader: "Reader") -> None:
-        head = _KERNEL_HEAD.search(source)
+        heads = _KERNEL_HEAD.findall(source)  # helper functions come first
+        own = (head for head in heads if head[0] == f"def {name}")
+        keyword, parameters = next(own, heads[-1] if heads else ("", ""))
         self._name, self._reader = name, reader
-        self._parameters = [text.strip() for text in head[1].split(",")] if head else []
-        self._is_cpp = bool(head and head[0].startswith("void"))
+        self._parameters = [text.strip() for text in parameters.split(",")]
+        self._is_cpp = keyword.startswith("void")
         mutated = re.search(r"'mutated_arg_names': \[([^]]*)\]", source)
         self._mutated = mutated[1] if mutated else ""
 
@@ -274,8 +278,8 @@ class Reader:
                         f"a graph with control flow or streams of its own: {quote(line)}"
                     )
 
-    def _run(self, node: ast.expr | ast.stmt) -> tuple[Any, _Effects]:
-        self.listener.effects = effects = _Effects()
+    def _run(self, node: ast.expr | ast.stmt, is_kernel_call: bool = False) -> tuple[Any, _Effects]:
+        self.listener.effects = effects = _Effects(is_kernel_call=is_kernel_call)
         is_expression = isinstance(node, ast.expr)
         tree: Any = ast.Expression(node) if is_expression else ast.Module([node], [])  # type: ignore[arg-type, list-item]
         code = compile(tree, "<compiled graph>", "eval" if is_expression else "exec")
@@ -314,7 +318,7 @@ class Reader:
 
     def _read_statement(self, statement: ast.stmt) -> None:
         match statement:
-            case ast.Expr(ast.Call(ast.Name(name))) if name in _CHECKS:
+            case ast.Expr(ast.Call(ast.Name(name))) if name.startswith("assert_"):
                 self._add_check(self._template_of(statement))
             case ast.Assign([ast.Name(name)], expression):
                 fake, effects = self._run(expression)
@@ -329,7 +333,7 @@ class Reader:
                 self._templates[name], self._fakes[name] = template, fake
             case _:
                 node = statement.value if isinstance(statement, ast.Expr) else statement
-                _, effects = self._run(node)
+                _, effects = self._run(node, is_kernel_call=True)
                 self._add_step(_text(self._template_of(node)), effects, None, {})
 
     def _operands(self, expression: ast.expr) -> dict[int, Template]:
@@ -410,7 +414,8 @@ class Reader:
             self.updates[at] = updates
         if effects.random:
             drawn = tensors_in([*tree_leaves(result), *effects.written])
-            self.random_devices[at] = drawn[-1].device if drawn else self.device
+            devices = [tensor.device for tensor in drawn] or [self.device]
+            self.random_devices[at] = self.device if self.device in devices else devices[-1]
         makes_tensors = any(self.values[name].shape is not None for name in makes)
         step = Step(
             effects.name or "size",

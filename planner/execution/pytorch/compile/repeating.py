@@ -20,10 +20,8 @@ _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 def build_program(compiled: Compiled, args: Sequence[Any], device: torch.device) -> Program:
     reader = Reader(device)
-    # Dynamo passes a float as such a tensor, and the code may call `item` on it.
-    constants = {at: arg.item() for at, arg in enumerate(args) if _is_host_scalar(arg)}
     with fake_mode(), torch.no_grad():
-        bound = [reader.new_input(_fake(arg, constants.get(at))) for at, arg in enumerate(args)]
+        bound = [reader.new_input(_fake_at(arg, {})) for arg in args]
         inputs = [reader.render(template) for template, _ in bound]
         returned = reader.read(compiled.forward, "f_", bound)
         visible = len(returned) - compiled.saved
@@ -71,23 +69,6 @@ def build_program(compiled: Compiled, args: Sequence[Any], device: torch.device)
     }
     updated = {name for names in reader.updates.values() for name in names}
     return _repeatable(recorded, reader, set(inputs) - trusted | updated)
-
-
-def _is_host_scalar(arg: Any) -> bool:
-    return (
-        isinstance(arg, torch.Tensor)
-        and arg.dim() == 0
-        and arg.is_cpu
-        and arg.dtype == torch.double
-    )
-
-
-def _fake(arg: Any, constant: float | None) -> Any:
-    if not isinstance(arg, torch.Tensor):
-        return arg
-    if constant is not None:
-        return torch.tensor(constant, dtype=arg.dtype, device=arg.device)
-    return torch.empty_strided(arg.shape, arg.stride(), dtype=arg.dtype, device=arg.device)
 
 
 def _sizes_of_symbols(compiled: Compiled, args: Sequence[Any]) -> dict[Any, Any]:

@@ -17,8 +17,6 @@ from planner.execution.pytorch.compile.program import Program
 
 _MOST_ACCOUNTS, _MOST_VARIANTS = 64, 1024
 _TOLERANCE = 0.005  # of the budget, by which eager code may exceed what was planned for
-# cuBLAS takes up to 32 MiB for each of the two passes when they first run, and keeps it.
-_LIBRARY_BYTES = 66 * 2**20
 # A split changes the rounding, so it has to earn its place.
 _DEAR_OVERHEAD = 0.10
 _LARGE_LOGITS, _LEAST_LOGITS = 0.10, 0.02  # of the plain peak: to save time, and to fit at all
@@ -102,7 +100,7 @@ class Session:
         if device.type == "cpu":
             held = holdings.bytes_with_gradients(tensors + state, device)
         else:
-            held = torch.cuda.memory_allocated(device) + (0 if self.outcome else _LIBRARY_BYTES)
+            held = holdings.held_on_gpu(device)
         held += self._state_to_come(weights, state, device)
         accumulating = all(weight.grad is not None for weight in weights)
         return Start(device, held, accumulating, frozenset(map(id, _living(self._reached))))
@@ -153,7 +151,11 @@ class Session:
         """The program itself, unless it can fit only with its convolutions split."""
         if program not in self._variants:
             variant = program
-            if self._splits_convolutions and program.backward and convolutions.has_wasteful(program):
+            if (
+                self._splits_convolutions
+                and program.backward
+                and convolutions.has_wasteful(program)
+            ):
                 plans = self.plans_for(ledger.preview(program, args))
                 if not plans.fits(self.room(plans, start)):
                     variant = convolutions.in_parts(program, start.device)

@@ -75,8 +75,8 @@ def _workspace(probe: Probe, device: torch.device) -> int:
         return probe.function(*args, **kwargs)
 
     try:
-        if probe.function.namespace == "planner":
-            run()  # it compiles on its first call
+        if device.type == "cuda" or probe.function.namespace == "planner":
+            run()  # a first call may compile, or try out algorithms
         return with_temporary_bytes(run, device.type == "cuda")[1]
     except torch.OutOfMemoryError:
         raise
