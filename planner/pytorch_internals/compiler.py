@@ -175,6 +175,11 @@ def whole_graphs() -> Iterator[None]:
         yield
 
 
+def ends_at_break(module: GraphModule) -> bool:
+    """The pieces that Dynamo cuts a graph into for DDP do not say, and are taken to."""
+    return bool(getattr(getattr(module, "compile_subgraph_reason", None), "graph_break", True))
+
+
 def fake_mode() -> Any:
     return fake_tensor.FakeTensorMode(allow_non_fake_inputs=True)
 

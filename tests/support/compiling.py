@@ -25,7 +25,7 @@ class Block(nn.Module):
 class Stack(nn.Module):
     """`between` runs after the first half of the blocks. It returns the loss."""
 
-    def __init__(self, depth=6, dropout=0.1, between=None):
+    def __init__(self, depth=4, dropout=0.1, between=None):
         super().__init__()
         torch.manual_seed(0)
         self.first = nn.Sequential(*(Block(dropout) for _ in range(depth // 2)))
@@ -76,4 +76,4 @@ def assert_same_bits(one, other):
 
 
 def assert_keeps_to(budget, measured):
-    assert measured.peak <= 1.02 * budget
+    assert measured.peak <= 1.02 * budget, f"{measured.peak} bytes, for a budget of {budget}"

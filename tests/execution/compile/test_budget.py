@@ -47,7 +47,7 @@ def test_every_call_keeps_to_each_budget_with_the_same_bits(between):
 
 
 def test_with_inductor_the_same_kernels_give_the_same_bits():
-    model, x = Stack(depth=4), rows(2048)
+    model, x = Stack(), rows(2048)
 
     def loss_of(function):
         return torch.autocast("cpu", torch.bfloat16)(function)
@@ -86,7 +86,7 @@ def test_an_ample_budget_repeats_nothing(budget):
 def test_varying_lengths_take_two_compiles_and_few_plans():
     from torch._dynamo.testing import CompileCounterWithBackend
 
-    model, counter, budget = Stack(depth=4), CompileCounterWithBackend("aot_eager"), 4 * 2**20
+    model, counter, budget = Stack(), CompileCounterWithBackend("aot_eager"), 4 * 2**20
     planned, plain = planner.compile(model, budget, backend=counter), torch.compile(model, **CHEAP)
     traces = set()
     for length in (700, 1024, 1000, 950, 300, 1010, 700):
@@ -102,18 +102,17 @@ def test_varying_lengths_take_two_compiles_and_few_plans():
 
 
 def test_accumulated_gradients_and_optimizer_state_count():
-    model, x = Stack(), rows(128)
+    model, x = Stack(), rows(256)
     optimizer, weights = torch.optim.AdamW(model.parameters()), held_bytes(model)
-    planned = planner.compile(model, 2 * 2**20, optimizer=optimizer, **CHEAP)
-    for accumulated in (False, True, True):
+    planned = planner.compile(model, 3 * 2**19, optimizer=optimizer, **CHEAP)
+    for _ in range(3):
         measured = run(model, planned, x, keep_gradients=True)
         assert measured.peak + 2 * weights <= 1.02 * planned.budget_bytes
-        held = planned.trace.external_bytes(1)
-        assert held == pytest.approx((3 + accumulated) * weights + x.nbytes, rel=0.01)
+        assert planned.peak_bytes == pytest.approx(measured.peak + 2 * weights, rel=0.02)
     optimizer.step()
     optimizer.zero_grad()
-    run(model, planned, x)
-    assert planned.trace.external_bytes(1) == pytest.approx(3 * weights + x.nbytes, rel=0.01)
+    measured = run(model, planned, x)
+    assert planned.peak_bytes == pytest.approx(measured.peak + 2 * weights, rel=0.02)
 
 
 def test_room_is_left_for_a_loss_that_the_caller_computes():
@@ -122,12 +121,12 @@ def test_room_is_left_for_a_loss_that_the_caller_computes():
     planned = planner.compile(model, 5 * 2**20, **CHEAP)
     for _ in range(2):
         loss_of = lambda x, y: torch.nn.functional.cross_entropy(planned(x), y)  # noqa: E731
-        assert_keeps_to(planned.budget_bytes, run(model, loss_of, x, labels))
+        assert_keeps_to(5 * 2**20, run(model, loss_of, x, labels))
 
 
 def test_a_function_counts_the_weights_that_it_reaches():
     class Holder:
-        model = Stack(depth=4)
+        model = Stack()
 
     @planner.compile(budget="50%", **CHEAP)
     def loss_of(x):

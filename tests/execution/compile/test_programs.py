@@ -28,7 +28,7 @@ from tests.support.torch_memory import kept  # noqa: E402
 
 def test_running_statistics_and_the_generator_advance_once_a_call():
     def trained(compile_model):
-        model = Stack(depth=4, between=nn.BatchNorm1d(WIDTH))
+        model = Stack(between=nn.BatchNorm1d(WIDTH))
         compiled = compile_model(model)
         runs = [run(model, compiled, rows()) for _ in range(2)]
         return runs[1], [*model.buffers(), torch.rand(3)]
@@ -42,7 +42,7 @@ def test_running_statistics_and_the_generator_advance_once_a_call():
 @pytest.mark.parametrize("size", [1, 1024], ids=["small", "large"])
 @pytest.mark.parametrize("writer", ["graph", "later graph", "eager", "caller"])
 def test_no_read_is_repeated_past_a_write(writer, size):
-    model = Stack(depth=4)
+    model = Stack()
 
     def write(shift):
         shift[:1].add_(1)
@@ -73,7 +73,7 @@ def test_no_read_is_repeated_past_a_write(writer, size):
 
 
 def test_a_result_may_be_changed_in_place_but_a_weight_may_not():
-    model = Stack(depth=4).first
+    model = Stack().first
 
     def loss_with(compiled):
         return lambda x: compiled(x)[0].mul_(2).sum()
@@ -94,7 +94,7 @@ def test_a_result_may_be_changed_in_place_but_a_weight_may_not():
 
 
 def test_a_call_that_takes_another_branch_is_planned_anew():
-    model, longer = Stack(depth=4), torch.zeros(())
+    model, longer = Stack(), torch.zeros(())
 
     def function(x):
         x = model.first(x)
@@ -126,7 +126,7 @@ USES = {
 
 @pytest.mark.parametrize("use", USES)
 def test_it_is_differentiated_as_the_original_is(use):
-    model, x = Stack(depth=4), rows()
+    model, x = Stack(), rows()
     plain = run(model, lambda x: USES[use](torch.compile(model, **CHEAP), x), x)
     planned = planner.compile(model, "50%", **CHEAP)
     for _ in range(2):
@@ -156,7 +156,7 @@ def test_a_function_may_run_the_whole_step():
 
 
 def test_a_model_with_checkpoints_of_its_own_and_the_eager_back_end():
-    model = Stack(depth=4)
+    model = Stack()
 
     def function(x):
         return model.second(checkpoint(model.first, x, use_reentrant=False)).square().mean()
@@ -173,7 +173,7 @@ def test_a_model_with_checkpoints_of_its_own_and_the_eager_back_end():
 def test_a_forward_pass_with_no_backward_leaves_nothing_behind():
     from planner.execution.pytorch.compile.tensors import OnHost
 
-    planned, x = planner.compile(Stack(depth=4), "50%", link="1TB/s", **CHEAP), rows()
+    planned, x = planner.compile(Stack(), "50%", link="1TB/s", **CHEAP), rows()
     planned(x).backward()
     loss = planned(x)
     copies = [weakref.ref(found) for found in gc.get_objects() if type(found) is OnHost]
@@ -205,7 +205,7 @@ def test_the_module_is_the_plain_one_to_everything_that_saves_or_inspects_it():
 
 
 def test_sizes_that_depend_on_data_run_between_graphs_or_are_refused():
-    model, x = Stack(depth=4, between=lambda x: x[x[:, 0] > -1]), rows()
+    model, x = Stack(between=lambda x: x[x[:, 0] > -1]), rows()
     plain = run(model, torch.compile(model, **CHEAP), x)
     measured = run(model, planner.compile(model, "60%", **CHEAP), x)
     assert_keeps_to(0.6 * plain.peak, measured)

@@ -3,7 +3,7 @@
 import warnings
 import weakref
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from types import CodeType
 from typing import Any
 
@@ -95,7 +95,8 @@ class Visit:
 class Call:
     """It follows the plan of the last call that began alike, for as long as that applies.
 
-    Without one, each graph keeps only its seeds. The plan is then made when the call returns and
+    A new graph that seems to be the whole call is planned before it runs. In any other call without
+    a plan, each graph keeps only its seeds. The plan is then made when the call returns and
     all its graphs are known, and the backward pass makes again what it needs. So nothing is ever
     run just to be observed.
     """
@@ -108,9 +109,13 @@ class Call:
         self._plans: Plans | None = None
 
     def enter(
-        self, program: Program, args: list[Any], logits_bytes: int
+        self, program: Program, args: list[Any], logits_bytes: int, may_be_all: bool
     ) -> tuple[Visit, list[Any]]:
-        """Runs a graph's forward pass. `logits_bytes` is above 0 if it has a loss to split."""
+        """Runs a graph's forward pass.
+
+        `logits_bytes` is above 0 if it has a loss to split, and `may_be_all` says that no graph
+        break ended it.
+        """
         program = self.session.variant_of(program, self.start, self.ledger, args)
         if not self.visits:
             self._expect(program)
@@ -118,6 +123,10 @@ class Call:
             self._depart()
         if not self.script and not self.ledger.has_written:
             self.session.consider_split(self.start, self.ledger, program, args, logits_bytes)
+        if not (self.script or self.visits) and may_be_all and program.backward:
+            self._plans = self.session.plans_for(self.ledger.preview(program, args))
+            with suppress(BudgetError):  # a share may yet grow, if more graphs follow
+                self.script = self.session.adopt(self._plans, self.start).script
         self.ledger.before_graph(program, args)
         visit = Visit(self, program, args)
         self.visits.append(weakref.ref(visit))
@@ -142,9 +151,13 @@ class Call:
             return
         self.finished = True
         account = self.ledger.close(result)
+        assumed, tolerance = self.start.held, self.session.tolerance
         self.start = self.session.with_older(self.start, self.ledger.take_older())
         if self.script and self._plans:
-            if self._plans.account.covers(account, self.session.tolerance):
+            if (
+                self._plans.account.covers(account, tolerance)
+                and self.start.held <= assumed + tolerance
+            ):
                 return
             self._depart()
         if not account.trains:

@@ -1,5 +1,6 @@
 """The back end that Dynamo calls, and what runs in place of each graph that it compiles."""
 
+import gc
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -50,9 +51,11 @@ class Backend:
         return hash(self.splitting)
 
     def __call__(self, module: GraphModule, examples: list[Any]) -> Callable[..., Any]:
+        may_be_all = not compiler.ends_at_break(module)
+
         def compile_graph(loss: head.Loss | None) -> Callable[..., Any]:
             def replace(compiled: compiler.Compiled) -> tuple[compiler.Boxed, compiler.Boxed]:
-                graph = _Graph(compiled, loss)
+                graph = _Graph(compiled, loss, may_be_all)
                 return compiled.forward.aligning(graph.forward), graph.backward
 
             return compiler.compile_and_replace(self.inner, module, examples, replace)
@@ -69,8 +72,10 @@ def _on_logits_used() -> Callable[[], None]:
 
 
 class _Graph:
-    def __init__(self, compiled: compiler.Compiled, loss: head.Loss | None) -> None:
-        self._compiled, self._loss = compiled, loss
+    def __init__(
+        self, compiled: compiler.Compiled, loss: head.Loss | None, may_be_all: bool
+    ) -> None:
+        self._compiled, self._loss, self._may_be_all = compiled, loss, may_be_all
         self._programs: dict[tuple[torch.device, tuple[int, ...]], Program] = {}
         examples = compiled.forward.examples.values()
         self._varying = [at for at, example in enumerate(examples) if _has_symbols(example)]
@@ -86,7 +91,7 @@ class _Graph:
                 call.ledger.open(start.device)
                 call = _active.call = Call(call.session, start, call.ledger)
             program = self._program(args, call)
-            visit, results = call.enter(program, args, self._logits_bytes(call))
+            visit, results = call.enter(program, args, self._logits_bytes(call), self._may_be_all)
             # Autograd saves this in place of each tensor, and gives it to the backward pass.
             token = torch.empty(0, device="cpu")
             token.untyped_storage().visit = visit  # type: ignore[attr-defined]
@@ -138,8 +143,21 @@ class _Graph:
         if key not in self._programs:
             if len(self._programs) >= _MOST_PROGRAMS:
                 del self._programs[next(iter(self._programs))]
-            self._programs[key] = build_program(self._compiled, args, device)
+            with _collector_paused():
+                self._programs[key] = build_program(self._compiled, args, device)
         return self._programs[key]
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Reading makes many small objects, and each full collection scans all the compiler's."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 def _has_symbols(example: Any) -> bool:

@@ -69,9 +69,9 @@ def _pending() -> weakref.WeakSet[_Recipe]:
 
 
 class LazyLogits(torch.Tensor):
-    _make: Callable[[], torch.Tensor] | None
-    _value: torch.Tensor
-    _trains: bool
+    recipe: Callable[[], torch.Tensor] | None
+    value: torch.Tensor
+    trains: bool
 
     @classmethod
     def of(
@@ -80,19 +80,19 @@ class LazyLogits(torch.Tensor):
         tensors = [value for value in operands if isinstance(value, torch.Tensor)]
         with torch.no_grad():
             like = function(*(v.to("meta") if isinstance(v, torch.Tensor) else v for v in operands))
-        return cls._new(_Recipe(function, operands, on_use), like, tensors[0].device, True)
+        return cls.deferring(_Recipe(function, operands, on_use), like, tensors[0].device, True)
 
     @classmethod
-    def _new(cls, make: Any, like: torch.Tensor, device: torch.device, trains: bool) -> Any:
+    def deferring(cls, make: Any, like: torch.Tensor, device: torch.device, trains: bool) -> Any:
         lazy = tensor_without_data(cls, like.shape, dtype=like.dtype, device=device)
-        lazy._make, lazy._trains = make, trains
+        lazy.recipe, lazy.trains = make, trains
         return lazy
 
-    def _computed(self) -> torch.Tensor:
-        if self._make is not None:
+    def computed(self) -> torch.Tensor:
+        if self.recipe is not None:
             with torch.enable_grad(), torch.autocast(self.device.type, enabled=False):
-                self._value, self._make = self._make(), None
-        return self._value
+                self.value, self.recipe = self.recipe(), None
+        return self.value
 
     @classmethod
     @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -101,24 +101,22 @@ class LazyLogits(torch.Tensor):
         if name == "__get__":  # a property
             name = func.__self__.__name__
         if name == "requires_grad":
-            return args[0]._trains
+            return args[0].trains
         if name in _DESCRIBING:
             with without_torch_function():
                 return func(*args, **kwargs)
-        if name in _DEFERRED and len(args) == 1 and not kwargs and args[0]._make is not None:
+        if name in _DEFERRED and len(args) == 1 and not kwargs and args[0].recipe is not None:
             [lazy] = args
             like = func(torch.empty(lazy.shape, dtype=lazy.dtype, device="meta"))
-            make = partial(lambda source: func(source._computed()), lazy)
-            return cls._new(make, like, lazy.device, lazy._trains and name != "detach")
-        return cls._on_values(func, args, kwargs)
+            make = partial(lambda source: func(source.computed()), lazy)
+            return cls.deferring(make, like, lazy.device, lazy.trains and name != "detach")
+        return cls.on_values(func, args, kwargs)
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        return cls._on_values(func, args, kwargs or {})
+        return cls.on_values(func, args, kwargs or {})
 
     @classmethod
-    def _on_values(cls, func: Any, args: Any, kwargs: Any) -> Any:
-        args, kwargs = tree_map(
-            lambda v: v._computed() if isinstance(v, cls) else v, (args, kwargs)
-        )
+    def on_values(cls, func: Any, args: Any, kwargs: Any) -> Any:
+        args, kwargs = tree_map(lambda v: v.computed() if isinstance(v, cls) else v, (args, kwargs))
         return func(*args, **kwargs)

@@ -6,6 +6,7 @@ A call has *stages*. The even ones are eager code, which may be empty, and the o
 import weakref
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from math import prod
 from typing import Any, NamedTuple
 
 import torch
@@ -22,7 +23,8 @@ from planner.pytorch_internals.dispatch import (
 from planner.recording.pytorch.operators import dense_parts, describe, tensors_in
 
 
-class Shared(NamedTuple):
+@dataclass(frozen=True)
+class Shared:
     """A storage that was made during the call, and that the user's code can hold."""
 
     size: int
@@ -125,14 +127,17 @@ class Ledger(EagerMode):  # type: ignore[no-untyped-call]
         """The account if this graph ran next, and the call then returned all its results."""
         self._bury()
         stage = self._stage + 1
-        shared = [storage._replace(returned=storage.freed is None) for storage in self._shared]
+        shared = [replace(storage, returned=storage.freed is None) for storage in self._shared]
         names = self._shared_inputs(program, args)
         for name in _new_outputs(program):
             names.append((name, len(shared)))
             shared.append(Shared(program.values[name].size, stage, returned=True))
         after = Eager(sum(storage.size for storage in shared if storage.freed is None))
         entries = (*self._entries, Entry(program, tuple(names)))
-        return Account(entries, (*self._eager, after), tuple(shared), 0)
+        trained = [program.values[name] for name in program.tangents]
+        has_loss = any(value.shape is not None and prod(value.shape) == 1 for value in trained)
+        loss_inputs = 0 if has_loss else max((value.size for value in trained), default=0)
+        return Account(entries, (*self._eager, after), tuple(shared), loss_inputs)
 
     def before_graph(self, program: Program, args: Sequence[Any]) -> None:
         self._bury()
@@ -154,7 +159,7 @@ class Ledger(EagerMode):  # type: ignore[no-untyped-call]
         self.closed = True
         returned = plain_tensors(tree_leaves(result))
         for at in (self._live[key] for key in map(_key, returned) if key in self._live):
-            self._shared[at] = self._shared[at]._replace(returned=True)
+            self._shared[at] = replace(self._shared[at], returned=True)
         trained = [t for t in returned if t.requires_grad and t.device == self.device]
         has_loss = any(tensor.numel() == 1 for tensor in trained)
         loss_inputs = 0 if has_loss else max((tensor.nbytes for tensor in trained), default=0)
@@ -192,7 +197,7 @@ class Ledger(EagerMode):  # type: ignore[no-untyped-call]
         for key in map(_key, inputs + outputs):
             if key in self._live and self._shared[self._live[key]].first_eager_use is None:
                 at = self._live[key]
-                self._shared[at] = self._shared[at]._replace(first_eager_use=self._stage)
+                self._shared[at] = replace(self._shared[at], first_eager_use=self._stage)
         if trains:
             operands = [t for t in inputs if t.requires_grad] + outputs
             largest = max(largest, sum(t.nbytes for t in operands if t.device == self.device))
@@ -210,7 +215,7 @@ class Ledger(EagerMode):  # type: ignore[no-untyped-call]
     def _bury(self) -> None:
         while self._dead:
             at = self._live.pop(self._watches.pop(self._dead.pop()))
-            self._shared[at] = self._shared[at]._replace(freed=self._stage)
+            self._shared[at] = replace(self._shared[at], freed=self._stage)
             self._live_bytes -= self._shared[at].size
 
 

@@ -20,6 +20,8 @@ from planner.recording.pytorch.operators import describe, tensors_in
 
 _STORAGE = re.compile(r"\b_s(\d+)\b")
 _KERNEL_HEAD = re.compile(r"(void\s+kernel|def \w+)\(([^)]*)\)")
+# Checkpointing wraps a random operator in these, which take it as this argument.
+_WRAPPED_RANDOM = {"run_and_save_rng_state": 0, "run_with_rng_state": 1}
 _CPU_FLOPS_PER_NS, _CPU_BYTES_PER_NS, _CPU_CALL_NS = 20, 10, 1000  # about one core
 
 Template = str | tuple["Template", ...]  # an expression in which `_s7` stands for storage 7
@@ -62,9 +64,9 @@ class _Listener(DispatchMode):  # type: ignore[no-untyped-call]
             return 1  # no size can depend on it
         result = function(*args, **kwargs)
         if not isinstance(function, OpOverload):
-            # Checkpointing wraps a random operator in one of these two.
-            if function.__name__ in ("run_and_save_rng_state", "run_with_rng_state"):
-                effects.random = function.__name__ == "run_and_save_rng_state"
+            if (at := _WRAPPED_RANDOM.get(function.__name__)) is not None:
+                effects.random = at == 0
+                effects.probes.append(workspaces.Probe.of(args[at], args[at + 1 :], kwargs))
             else:
                 effects.once = True
             effects.note(function.__name__, tensors_in([*args, result]))

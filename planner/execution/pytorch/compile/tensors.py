@@ -19,15 +19,19 @@ def allocated_bytes(tensor: torch.Tensor, device: torch.device) -> int:
     return size if device.type == "cpu" else round_up(size, GPU_ALIGNMENT)
 
 
-def span_of(tensor: torch.Tensor) -> torch.Tensor:
-    """Every element from its first to its last, with any gaps between, in one dimension."""
+def span_length(tensor: torch.Tensor) -> int:
+    """The elements from its first to its last, with any gaps between."""
     last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
-    return tensor.detach().as_strided((last + 1 if tensor.numel() else 0,), (1,))
+    return last + 1 if tensor.numel() else 0
+
+
+def _span_of(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().as_strided((span_length(tensor),), (1,))
 
 
 def copy_of(tensor: torch.Tensor) -> torch.Tensor:
     """With the same strides, on which compiled kernels rely."""
-    return span_of(tensor).clone().as_strided(tensor.shape, tensor.stride())
+    return _span_of(tensor).clone().as_strided(tensor.shape, tensor.stride())
 
 
 def random_state(device: torch.device) -> torch.Tensor:
@@ -93,7 +97,7 @@ class OnHost:
     def __init__(self, tensor: torch.Tensor) -> None:
         self._device, self._dtype = tensor.device, tensor.dtype
         self._layout = tensor.shape, tensor.stride()
-        data = span_of(tensor).view(torch.uint8)
+        data = _span_of(tensor).view(torch.uint8)
         if tensor.is_cuda:
             self._bytes = torch.empty(len(data), dtype=torch.uint8, device="cpu", pin_memory=True)
         else:

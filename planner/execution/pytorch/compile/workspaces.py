@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from planner.execution.pytorch.compile.tensors import drawing_from, random_state, span_of
+from planner.execution.pytorch.compile.tensors import drawing_from, random_state, span_length
 from planner.pytorch_internals.compiler import tree_map
 from planner.pytorch_internals.dispatch import is_profiling, with_temporary_bytes
 
@@ -18,7 +18,7 @@ _MOST_REMEMBERED = 50_000
 class _Layout:
     def __init__(self, tensor: torch.Tensor) -> None:
         self._facts = tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.device
-        self._span = len(span_of(tensor))
+        self._span = span_length(tensor)
 
     def __repr__(self) -> str:
         return repr(self._facts)
