@@ -22,7 +22,7 @@ def load(path: StrPath, device: str | None = None) -> Trace:
     """Read a trace. Of several devices it takes `device`, or else the one with the highest peak."""
     device = f"cuda:{device}" if str(device).isdigit() else device
     protect(path)
-    with naming_file(path), _collector_paused():
+    with naming_file(path), collector_paused():
         file = InputFile(path)
         trace = _reader_for(file).read(file, device)
         if device is not None and trace.device not in (None, device):
@@ -50,7 +50,7 @@ def _reader_for(file: InputFile) -> Reader:
 
 
 @contextmanager
-def _collector_paused() -> Iterator[None]:
+def collector_paused() -> Iterator[None]:
     """Readers make millions of containers and no cycles; collecting would double their time."""
     was_enabled = gc.isenabled()
     gc.disable()

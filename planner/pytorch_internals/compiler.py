@@ -200,11 +200,15 @@ class EagerMode(_python_dispatch.TorchDispatchMode):  # type: ignore[no-untyped-
 @contextmanager
 def running_kernels() -> Iterator[None]:
     """As compiled code runs: with no autocast, and unseen by an `EagerMode`."""
+    modes = _python_dispatch._get_current_dispatch_mode_stack()
     with ExitStack() as stack:
         stack.enter_context(torch._C._DisableAutocast())
-        modes = _python_dispatch._get_current_dispatch_mode_stack()
         if any(isinstance(mode, EagerMode) for mode in modes):
             stack.enter_context(_python_dispatch._disable_current_modes())
+            for mode in modes:
+                if not isinstance(mode, EagerMode):
+                    _python_dispatch._push_mode(mode)
+                    stack.callback(_python_dispatch._pop_mode)
         yield
 
 

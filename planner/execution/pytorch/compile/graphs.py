@@ -1,6 +1,5 @@
 """The back end that Dynamo calls, and what runs in place of each graph that it compiles."""
 
-import gc
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -16,6 +15,7 @@ from planner.execution.pytorch.compile.calls import Call, Visit
 from planner.execution.pytorch.compile.holdings import main_device
 from planner.execution.pytorch.compile.program import Program
 from planner.execution.pytorch.compile.repeating import build_program
+from planner.formats.loading import collector_paused
 from planner.pytorch_internals import compiler
 from planner.recording.pytorch.operators import tensors_in
 
@@ -143,21 +143,9 @@ class _Graph:
         if key not in self._programs:
             if len(self._programs) >= _MOST_PROGRAMS:
                 del self._programs[next(iter(self._programs))]
-            with _collector_paused():
+            with collector_paused():
                 self._programs[key] = build_program(self._compiled, args, device)
         return self._programs[key]
-
-
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Reading makes many small objects, and each full collection scans all the compiler's."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
 
 
 def _has_symbols(example: Any) -> bool:
