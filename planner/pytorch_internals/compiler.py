@@ -3,8 +3,10 @@
 import inspect
 import logging
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 from unittest.mock import patch
 
@@ -204,7 +206,7 @@ def running_kernels() -> Iterator[None]:
     with ExitStack() as stack:
         stack.enter_context(torch._C._DisableAutocast())
         if any(isinstance(mode, EagerMode) for mode in modes):
-            stack.enter_context(_python_dispatch._disable_current_modes())
+            stack.enter_context(without_modes())
             for mode in modes:
                 if not isinstance(mode, EagerMode):
                     _python_dispatch._push_mode(mode)
@@ -212,13 +214,30 @@ def running_kernels() -> Iterator[None]:
         yield
 
 
+def without_modes() -> AbstractContextManager[Any]:
+    return _python_dispatch._disable_current_modes()
+
+
+def is_tracing() -> bool:
+    return TracingContext.try_get() is not None
+
+
+@cache
+def _keys_of_a_new_thread() -> tuple[Any, Any]:
+    def read() -> tuple[Any, Any]:
+        return (
+            torch._C._dispatch_tls_local_include_set(),
+            torch._C._dispatch_tls_local_exclude_set(),
+        )
+
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(read).result()
+
+
 @contextmanager
-def autograd_restored() -> Iterator[None]:
-    """For the kernel of a custom operator, which PyTorch runs with autograd shut out."""
-    keys = torch._C.DispatchKey
-    with torch._C._PreserveDispatchKeyGuard():
-        for name in ("AutogradFunctionality", "AutogradOther", "ADInplaceOrView"):
-            torch._C._dispatch_tls_set_dispatch_key_excluded(getattr(keys, name), False)
+def dispatcher_restored() -> Iterator[None]:
+    """Autograd and the compiler are shut out of a custom operator's kernel. This lets them in."""
+    with without_modes(), torch._C._ForceDispatchKeyGuard(*_keys_of_a_new_thread()):
         yield
 
 

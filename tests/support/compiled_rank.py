@@ -15,6 +15,7 @@ meeting, rank = sys.argv[1], int(sys.argv[2])
 distributed.init_process_group("gloo", f"file://{meeting}", rank=rank, world_size=2)
 batches, budget = [rows(1024), rows(900)], 3 * 2**20
 
+distributed._DEFAULT_FIRST_BUCKET_BYTES = 1024
 reference = Stack(dropout=0)
 gradients = [run(reference, reference, batch).numbers[1:] for batch in batches]
 expected = [(one + other) / 2 for one, other in zip(*gradients, strict=True)]

@@ -69,6 +69,17 @@ def test_a_split_head_fits_where_the_logits_do_not(name):
     assert planned.is_split
 
 
+@pytest.mark.slow
+def test_with_inductor_the_parts_are_compiled_too():
+    model = Model(LOSSES["soft cap"])
+    planned = planner.compile(model, "1MiB")
+    planned(*batch())[0].backward()  # as a user's first call is, with no profiler running
+    model.zero_grad()
+    measured = run(model, loss_only(planned), *batch())
+    assert_keeps_to(2**20, measured)
+    assert_close(measured, run(model, loss_only(model), *batch()))
+
+
 def test_it_splits_only_where_that_helps_and_is_allowed():
     model = Model(plain_loss)
     ample = planner.compile(model, "1GiB", **CHEAP)

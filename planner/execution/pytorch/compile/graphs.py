@@ -143,7 +143,7 @@ class _Graph:
         if key not in self._programs:
             if len(self._programs) >= _MOST_PROGRAMS:
                 del self._programs[next(iter(self._programs))]
-            with collector_paused():
+            with collector_paused(), compiler.without_modes():
                 self._programs[key] = build_program(self._compiled, args, device)
         return self._programs[key]
 

@@ -13,7 +13,7 @@ import torch
 
 from planner.execution.pytorch.compile.program import Program
 from planner.execution.pytorch.compile.tensors import allocated_bytes
-from planner.pytorch_internals.compiler import EagerMode, tree_leaves
+from planner.pytorch_internals.compiler import EagerMode, is_tracing, tree_leaves
 from planner.pytorch_internals.dispatch import (
     OpOverload,
     dispatches_itself,
@@ -102,7 +102,7 @@ class Ledger(EagerMode):  # type: ignore[no-untyped-call]
     ) -> Any:
         kwargs = kwargs or {}
         result = function(*args, **kwargs)
-        if self.closed:
+        if self.closed or is_tracing():  # Dynamo leaves modes on when it compiles for DDP
             return result
         operator = describe(function) if isinstance(function, OpOverload) else None
         inputs = plain_tensors([*args, *kwargs.values()])

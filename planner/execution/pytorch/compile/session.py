@@ -14,6 +14,7 @@ from planner.execution.pytorch.compile import convolutions, holdings
 from planner.execution.pytorch.compile.ledger import Account, Ledger
 from planner.execution.pytorch.compile.planning import Link, Plans, Room, Solution
 from planner.execution.pytorch.compile.program import Program
+from planner.pytorch_internals.compiler import without_modes
 
 _MOST_ACCOUNTS, _MOST_VARIANTS = 64, 1024
 _TOLERANCE = 0.005  # of the budget, by which eager code may exceed what was planned for
@@ -158,7 +159,8 @@ class Session:
             ):
                 plans = self.plans_for(ledger.preview(program, args))
                 if not plans.fits(self.room(plans, start)):
-                    variant = convolutions.in_parts(program, start.device)
+                    with without_modes():
+                        variant = convolutions.in_parts(program, start.device)
             if len(self._variants) >= _MOST_VARIANTS:
                 del self._variants[next(iter(self._variants))]
             self._variants[program] = variant

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.fx import GraphModule
 from torch.nn import functional
 
-from planner.pytorch_internals.compiler import autograd_restored
+from planner.pytorch_internals.compiler import dispatcher_restored
 
 _FEWEST_PARTS = 4
 
@@ -106,10 +106,10 @@ def _split_head(
         rows = slice(len(hidden) * part // parts, len(hidden) * (part + 1) // parts)
         inputs = hidden[rows].detach().to(tail.dtype)
         arguments = [functional.linear(inputs, matrix, offsets), labels[rows].clone(), constants]
-        if not any(wanted):
-            losses[rows] = only_losses(*arguments)
-            continue
-        with autograd_restored():
+        with dispatcher_restored():
+            if not any(wanted):
+                losses[rows] = only_losses(*arguments)
+                continue
             values, gradient = with_gradient(*arguments, row_weights[rows].clone())
         del arguments
         losses[rows] = values
