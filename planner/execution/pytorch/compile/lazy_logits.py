@@ -2,8 +2,8 @@
 
 import weakref
 from collections.abc import Callable
-from functools import cache, partial
-from typing import Any
+from functools import cache, lru_cache, partial
+from typing import Any, NamedTuple
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
@@ -68,6 +68,22 @@ def _pending() -> weakref.WeakSet[_Recipe]:
     return recipes
 
 
+class _Facts(NamedTuple):
+    shape: torch.Size
+    dtype: torch.dtype
+
+
+@lru_cache(256)
+def _result_of(function: Callable[..., Any], *operands: Any) -> Any:
+    """As a tensor with no data."""
+    return function(
+        *(
+            torch.empty(v.shape, dtype=v.dtype, device="meta") if isinstance(v, _Facts) else v
+            for v in operands
+        )
+    )
+
+
 class LazyLogits(torch.Tensor):
     recipe: Callable[[], torch.Tensor] | None
     value: torch.Tensor
@@ -78,8 +94,8 @@ class LazyLogits(torch.Tensor):
         cls, function: Callable[..., Any], operands: list[Any], on_use: Callable[[], None]
     ) -> Any:
         tensors = [value for value in operands if isinstance(value, torch.Tensor)]
-        with torch.no_grad():
-            like = function(*(v.to("meta") if isinstance(v, torch.Tensor) else v for v in operands))
+        facts = (_Facts(v.shape, v.dtype) if isinstance(v, torch.Tensor) else v for v in operands)
+        like = _result_of(function, *facts)
         return cls.deferring(_Recipe(function, operands, on_use), like, tensors[0].device, True)
 
     @classmethod
