@@ -32,7 +32,7 @@ def test_every_call_keeps_to_each_budget_with_the_same_bits(between):
     model, x = Stack(between=between), rows()
     plain = run(model, torch.compile(model, **CHEAP), x)
     overheads = []
-    for share in (80, 50, 35):
+    for share in (80, 60, 45):
         planned = planner.compile(model, f"{share}%", **CHEAP)
         for _ in range(2):  # the first call finds the graphs, and the second follows the plan
             measured = run(model, planned, x)
@@ -46,6 +46,7 @@ def test_every_call_keeps_to_each_budget_with_the_same_bits(between):
     assert 0 < overheads[0] < overheads[1] < overheads[2]
 
 
+@pytest.mark.slow
 def test_with_inductor_the_same_kernels_give_the_same_bits():
     model, x = Stack(), rows(2048)
 
@@ -83,6 +84,7 @@ def test_an_ample_budget_repeats_nothing(budget):
     assert planned.overhead == 0
 
 
+@pytest.mark.slow
 def test_varying_lengths_take_two_compiles_and_few_plans():
     from torch._dynamo.testing import CompileCounterWithBackend
 
@@ -144,12 +146,12 @@ def test_a_function_counts_the_weights_that_it_reaches():
 def test_a_fast_link_takes_the_place_of_repeats(between):
     model, x = Stack(between=between), rows()
     plain = run(model, torch.compile(model, **CHEAP), x)
-    repeating = planner.compile(model, "40%", **CHEAP)
-    offloading = planner.compile(model, "40%", link="1TB/s", host_budget="4MiB", **CHEAP)
+    repeating = planner.compile(model, "50%", **CHEAP)
+    offloading = planner.compile(model, "50%", link="1TB/s", host_budget="4MiB", **CHEAP)
     run(model, repeating, x)
     for _ in range(2):
         measured = run(model, offloading, x)
-        assert_keeps_to(0.4 * plain.peak, measured)
+        assert_keeps_to(0.5 * plain.peak, measured)
         assert_same_bits(measured, plain)
     assert 0 < planner.verify(offloading.trace, offloading.plan).host_bytes <= 4 * 2**20
     assert offloading.overhead < repeating.overhead

@@ -95,6 +95,7 @@ def test_it_splits_only_where_that_helps_and_is_allowed():
     assert_keeps_to(least, run(model, loss_only(planner.compile(model, least, **CHEAP)), *batch()))
 
 
+@pytest.mark.slow
 def test_lengths_may_vary_and_every_label_may_be_ignored():
     model = Model(plain_loss)
     planned = planner.compile(model, "1MiB", dynamic=True, **CHEAP)

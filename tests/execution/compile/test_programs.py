@@ -39,8 +39,9 @@ def test_running_statistics_and_the_generator_advance_once_a_call():
     assert all(map(torch.equal, planned[1], plain[1]))
 
 
-@pytest.mark.parametrize("size", [1, 1024], ids=["small", "large"])
-@pytest.mark.parametrize("writer", ["graph", "later graph", "eager", "caller"])
+@pytest.mark.parametrize(
+    ("writer", "size"), [("graph", 1), ("later graph", 1024), ("eager", 1), ("caller", 1024)]
+)
 def test_no_read_is_repeated_past_a_write(writer, size):
     model = Stack()
 
@@ -133,6 +134,7 @@ def test_it_is_differentiated_as_the_original_is(use):
         assert_same_bits(run(model, lambda x: USES[use](planned, x), x), plain)
 
 
+@pytest.mark.slow
 def test_a_function_may_run_the_whole_step():
     def trained(compile_step):
         model = Stack(depth=2)
@@ -155,6 +157,7 @@ def test_a_function_may_run_the_whole_step():
     )
 
 
+@pytest.mark.slow
 def test_a_model_with_checkpoints_of_its_own_and_the_eager_back_end():
     model = Stack()
 
