@@ -23,7 +23,7 @@ from tests.support.compiling import (  # noqa: E402
     rows,
     run,
 )
-from tests.support.torch_memory import kept  # noqa: E402
+from tests.support.torch_memory import allocations  # noqa: E402
 
 
 def test_running_statistics_and_the_generator_advance_once_a_call():
@@ -71,6 +71,30 @@ def test_no_read_is_repeated_past_a_write(writer, size):
     planned = planner.compile(function, "50%", **CHEAP)
     for _ in range(2):
         assert_same_bits(run(model, loss_with(planned), rows()), plain)
+
+
+@pytest.mark.parametrize("eager", [False, True])
+def test_a_weight_that_the_call_changes_later_is_read_as_it_was(eager):
+    def last_run(compile_function):
+        model, shift = Stack(depth=2), nn.Parameter(torch.ones(WIDTH))
+
+        def decay():
+            shift.data.mul_(0.5)  # through `data`, which autograd does not notice
+
+        def function(x):
+            hidden = model.first((x + shift).sin())
+            torch._dynamo.graph_break()
+            (torch.compiler.disable(decay) if eager else decay)()
+            return model.second(hidden).square().mean()
+
+        compiled = compile_function(function)
+        return [run(model, compiled, rows()) for _ in range(2)]
+
+    plain = last_run(lambda function: torch.compile(function, **CHEAP))
+    for ours, theirs in zip(
+        last_run(lambda f: planner.compile(f, "70%", **CHEAP)), plain, strict=True
+    ):
+        assert_same_bits(ours, theirs)
 
 
 def test_a_result_may_be_changed_in_place_but_a_weight_may_not():
@@ -186,7 +210,7 @@ def test_a_forward_pass_with_no_backward_leaves_nothing_behind():
         assert copies and not any(reference() for reference in copies)
     finally:
         gc.enable()
-    assert kept(lambda: planned(x).item())[1] == 0
+    assert sum(allocations(lambda: planned(x).item())) == 0
 
 
 def test_the_module_is_the_plain_one_to_everything_that_saves_or_inspects_it():

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from planner.core.errors import BudgetError
-from planner.execution.pytorch.compile.ledger import Ledger
+from planner.execution.pytorch.compile.ledger import Ledger, key_of
 from planner.execution.pytorch.compile.planning import Plans
 from planner.execution.pytorch.compile.program import Program
 from planner.execution.pytorch.compile.script import Script, on_host
@@ -49,6 +49,14 @@ class Visit:
         ]
         self._versions = [(t, version_of(t)) for t in visible if isinstance(t, torch.Tensor)]
         return results
+
+    def keep_contents(self, storages: set[int]) -> None:
+        """Copies the inputs that it still needs and that a later part of the call will change."""
+        for name in self.program.seeds.intersection(self.program.inputs, self.values):
+            old = self.values[name]
+            if isinstance(old, torch.Tensor) and key_of(old) in storages:
+                self.values[name] = copy_of(old)
+                self._versions = [entry for entry in self._versions if entry[0] is not old]
 
     def seeds(self) -> dict[str, Any]:
         values = self.values
@@ -96,9 +104,8 @@ class Call:
     """It follows the plan of the last call that began alike, for as long as that applies.
 
     A new graph that seems to be the whole call is planned before it runs. In any other call without
-    a plan, each graph keeps only its seeds. The plan is then made when the call returns and
-    all its graphs are known, and the backward pass makes again what it needs. So nothing is ever
-    run just to be observed.
+    a plan, each graph keeps only its seeds. The plan is then made when the call returns and all its
+    graphs are known, and the backward pass makes again what it needs.
     """
 
     def __init__(self, session: Session, start: Start, ledger: Ledger) -> None:
@@ -130,6 +137,7 @@ class Call:
         self.ledger.before_graph(program, args)
         visit = Visit(self, program, args)
         self.visits.append(weakref.ref(visit))
+        self.ledger.readers.append(self.visits[-1])
         args.clear()
         if self.script:
             visit.track = self.script.tracks[visit.index]

@@ -83,6 +83,7 @@ class Ledger(EagerMode):  # type: ignore[no-untyped-call]
         self.device, self.closed = device, False
         self.has_written = False  # to a tensor from before the call, or to another process
         self._older: dict[int, torch.Tensor] = {}  # the tensors from before the call that it read
+        self.readers: list[weakref.ref[Any]] = []  # each is told before a storage is written
         self._shared: list[Shared] = []
         self._entries: list[Entry] = []
         self._eager = [Eager()]
@@ -101,23 +102,27 @@ class Ledger(EagerMode):  # type: ignore[no-untyped-call]
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        result = function(*args, **kwargs)
         if self.closed or is_tracing():  # Dynamo leaves modes on when it compiles for DDP
-            return result
+            return function(*args, **kwargs)
         operator = describe(function) if isinstance(function, OpOverload) else None
+        if operator:
+            self.has_written |= operator.is_collective
+            self.before_writing(plain_tensors(operator.written(args, kwargs)))
+        result = function(*args, **kwargs)
         inputs = plain_tensors([*args, *kwargs.values()])
         if operator and operator.name == "lift_fresh":  # torch.tensor() has just made it, unseen
             inputs = []
         elif operator and (operator.is_view or operator.is_bookkeeping):
             return result
-        if operator:
-            written = plain_tensors(operator.written(args, kwargs))
-            self.has_written |= operator.is_collective or any(map(self._is_older, written))
         self._note_eager(inputs, plain_tensors([result]))
         return result
 
-    def _is_older(self, tensor: torch.Tensor) -> bool:
-        return _key(tensor) not in self._live
+    def before_writing(self, tensors: Sequence[torch.Tensor]) -> None:
+        if keys := set(map(key_of, tensors)):
+            self.has_written |= not keys <= self._live.keys()
+            for reference in self.readers:
+                if reader := reference():
+                    reader.keep_contents(keys)
 
     def take_older(self) -> list[torch.Tensor]:
         older, self._older = self._older, {}
@@ -141,6 +146,8 @@ class Ledger(EagerMode):  # type: ignore[no-untyped-call]
 
     def before_graph(self, program: Program, args: Sequence[Any]) -> None:
         self._bury()
+        inputs = zip(program.inputs, args, strict=True) if program.written else ()
+        self.before_writing([arg for name, arg in inputs if name in program.written])
         self._entries.append(Entry(program, tuple(self._shared_inputs(program, args))))
         self._eager.append(Eager())
         self._weights.clear()
@@ -158,7 +165,7 @@ class Ledger(EagerMode):  # type: ignore[no-untyped-call]
         self._bury()
         self.closed = True
         returned = plain_tensors(tree_leaves(result))
-        for at in (self._live[key] for key in map(_key, returned) if key in self._live):
+        for at in (self._live[key] for key in map(key_of, returned) if key in self._live):
             self._shared[at] = replace(self._shared[at], returned=True)
         trained = [t for t in returned if t.requires_grad and t.device == self.device]
         has_loss = any(tensor.numel() == 1 for tensor in trained)
@@ -173,7 +180,7 @@ class Ledger(EagerMode):  # type: ignore[no-untyped-call]
         names = []
         for name, arg in zip(program.inputs, args, strict=True):
             if isinstance(arg, torch.Tensor):
-                if (key := _key(arg)) in self._live:
+                if (key := key_of(arg)) in self._live:
                     names.append((name, self._live[key]))
                 else:
                     self._older[key] = arg
@@ -184,17 +191,17 @@ class Ledger(EagerMode):  # type: ignore[no-untyped-call]
         peak, largest, weights = self._eager[-1]
         trains = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)
         for tensor in inputs:
-            if (key := _key(tensor)) in self._live:
+            if (key := key_of(tensor)) in self._live:
                 continue
             self._older.setdefault(key, tensor)
             if trains and tensor.requires_grad and key not in self._weights:
                 self._weights.add(key)
                 weights += allocated_bytes(tensor, self.device)
         for tensor in outputs:
-            if (key := _key(tensor)) not in self._live and key not in self._older:
+            if (key := key_of(tensor)) not in self._live and key not in self._older:
                 self._add(tensor, allocated_bytes(tensor, self.device), self._stage)
         # A custom autograd function runs its operators with gradients off, and may save them too.
-        for key in map(_key, inputs + outputs):
+        for key in map(key_of, inputs + outputs):
             if key in self._live and self._shared[self._live[key]].first_eager_use is None:
                 at = self._live[key]
                 self._shared[at] = replace(self._shared[at], first_eager_use=self._stage)
@@ -222,7 +229,7 @@ class Ledger(EagerMode):  # type: ignore[no-untyped-call]
 never_compile(Ledger.__torch_dispatch__)
 
 
-def _key(tensor: torch.Tensor) -> int:
+def key_of(tensor: torch.Tensor) -> int:
     return storage_key(tensor.untyped_storage())
 
 

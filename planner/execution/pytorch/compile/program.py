@@ -57,6 +57,7 @@ class Program:
     backward: list[Step]
     gradients: list[str | None]  # the value behind the gradient of each input
     seeds: frozenset[str]
+    written: frozenset[str]  # the inputs that it changes in place
     recorded: "Program | None" = None  # the same, less what is there only to allow repeats
 
     @cached_property

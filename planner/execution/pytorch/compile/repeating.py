@@ -57,6 +57,7 @@ def build_program(compiled: Compiled, args: Sequence[Any], device: torch.device)
         reader.steps[forward_steps:],
         gradients,
         seeds=frozenset(),
+        written=frozenset(name for names in reader.updates.values() for name in names),
     )
     # Autograd refuses a backward pass after a write to what it saved, and so can we. Nobody
     # expects that of any other input, unless it is a weight.
@@ -67,8 +68,7 @@ def build_program(compiled: Compiled, args: Sequence[Any], device: torch.device)
         or isinstance(arg, torch.nn.Parameter)
         or not isinstance(arg, torch.Tensor)
     }
-    updated = {name for names in reader.updates.values() for name in names}
-    return _repeatable(recorded, reader, set(inputs) - trusted | updated)
+    return _repeatable(recorded, reader, set(inputs) - trusted | recorded.written)
 
 
 def _sizes_of_symbols(compiled: Compiled, args: Sequence[Any]) -> dict[Any, Any]:
