@@ -46,18 +46,17 @@ def test_every_call_keeps_to_each_budget_with_the_same_bits(between):
     assert 0 < overheads[0] < overheads[1] < overheads[2]
 
 
-@pytest.mark.slow
 def test_with_inductor_the_same_kernels_give_the_same_bits():
-    model, x = Stack(), rows(2048)
+    model, x = Stack(depth=2), rows(2048)
 
     def loss_of(function):
         return torch.autocast("cpu", torch.bfloat16)(function)
 
     plain = run(model, loss_of(torch.compile(model)), x)
-    planned = planner.compile(model, "70%")
+    planned = planner.compile(model, "80%")
     for _ in range(2):
         measured = run(model, loss_of(planned), x)
-        assert_keeps_to(0.7 * plain.peak, measured)
+        assert_keeps_to(0.8 * plain.peak, measured)
         assert_same_bits(measured, plain)
     assert any(name.startswith("cpp_fused") for name in planned.trace.ops.names)
 

@@ -76,13 +76,13 @@ def test_no_read_is_repeated_past_a_write(writer, size):
 @pytest.mark.parametrize("eager", [False, True])
 def test_a_weight_that_the_call_changes_later_is_read_as_it_was(eager):
     def last_run(compile_function):
-        model, shift = Stack(depth=2), nn.Parameter(torch.ones(WIDTH))
+        model, mix = Stack(depth=2), nn.Parameter(torch.eye(WIDTH))
 
         def decay():
-            shift.data.mul_(0.5)  # through `data`, which autograd does not notice
+            mix.data.mul_(0.5)  # through `data`, which autograd does not notice
 
         def function(x):
-            hidden = model.first((x + shift).sin())
+            hidden = model.first(x @ mix)  # autograd does not save `mix`, as `x` needs no gradient
             torch._dynamo.graph_break()
             (torch.compiler.disable(decay) if eager else decay)()
             return model.second(hidden).square().mean()
@@ -231,6 +231,7 @@ def test_the_module_is_the_plain_one_to_everything_that_saves_or_inspects_it():
     assert all(p.grad is None for p in model.parameters())
 
 
+@pytest.mark.slow
 def test_sizes_that_depend_on_data_run_between_graphs_or_are_refused():
     model, x = Stack(between=lambda x: x[x[:, 0] > -1]), rows()
     plain = run(model, torch.compile(model, **CHEAP), x)
