@@ -5,6 +5,7 @@ from typing import NamedTuple
 from planner._native.recompute import Scheduler
 from planner.core.errors import quote
 from planner.core.units import format_bytes
+from planner.passes.splitting import splittable
 from planner.strategies.reuse import once
 from planner.strategies.strategy import Request
 
@@ -63,4 +64,13 @@ def explain_miss(request: Request, reorders: bool = False) -> str:
     least = format_bytes(floor.bytes)
     if target_bytes(request) >= floor.bytes:
         return f"a plan that fits was not found, but one may exist (the floor is {least})"
-    return f"proved impossible: {plans} holds at least {least} at {moment(request, floor.op)}"
+    verdict = f"proved impossible: {plans} holds at least {least} at {moment(request, floor.op)}"
+    return verdict + _what_lowers(request, floor, general)
+
+
+def _what_lowers(request: Request, floor: Floor, general: Floor) -> str:
+    if floor.op in once(request, "splittable", lambda: splittable(request.trace)):
+        return "; --pass split runs that operator a few rows at a time, which lowers this floor"
+    if general.bytes <= target_bytes(request):
+        return "; -s joint, which also reorders and with --link offloads, may go lower"
+    return ""
