@@ -16,21 +16,26 @@ namespace {
 constexpr i64 kCutWork = 30'000'000;
 // A small graph has few schedules, so its work grows with the square of its operators. The most is
 // about two seconds, which with remat's own keeps a plan under five.
-constexpr double kLeastWork = 2e6, kWorkPerPairOfOps = 4e4, kMostWork = 9e8;
+constexpr double kLeastWork = 2e6, kWorkPerPairOfOps = 4e4, kMostWork = 8e8;
+// With this many operators a unit of work takes twice as long, so there are half as many.
+constexpr double kOpsBeyondCache = 70'000;
 // The shortest useful run tries a few moves for each operator, and lets the prices settle.
 constexpr double kRunWorkPerOp = 2000, kSettlingWork = 1.5e7;
 // Most training steps leave reordering a percent or two to gain, and two short runs show that. The
 // search goes on in proportion to what they find, and takes all its work at this share of the cost.
 constexpr double kGainWorthAllWork = 0.25;
+// It is spent by those two runs at the default effort, and lets a higher effort search on.
+constexpr double kLeastShare = 0.04;
 // Less than this share of the cost is not worth a plan that fewer programs can follow.
 constexpr double kNegligibleGain = 0.002;
 // Of the step's own time. Nobody could measure what is left to gain.
 constexpr double kNegligibleOverhead = 2e-5;
 // Of the work that the search took. Up to eight adjustments follow it.
-constexpr double kAdjustmentShare = 0.04;
+constexpr double kAdjustmentShare = 0.025;
 // One that misses its limit ends the packing, and all that was gained would be lost, so it is tried
 // again with more heat.
 constexpr int kAdjustmentRetries = 2;
+constexpr double kRetryHeat = 3;
 
 // No one setting suits every graph, so each run draws from a range of doublings.
 constexpr double kLeastHeat = 0.3, kLeastSoftness = 0.2;
@@ -84,10 +89,13 @@ class JointSearch::State {
     best_ = last_ = {start};
     if (is_finished()) return timetable(start);
     const double ops = recorded_.finish();
-    const double most =
-        goal.effort * std::min(kLeastWork + kWorkPerPairOfOps * ops * ops, kMostWork);
-    shortest_ = std::min(kSettlingWork + kRunWorkPerOp * ops, most / 4);
+    const double most = goal.effort * std::min(kLeastWork + kWorkPerPairOfOps * ops * ops,
+                                               kMostWork / (1 + ops / kOpsBeyondCache));
+    shortest_ = std::min(kSettlingWork + kRunWorkPerOp * ops, most / (2 * kUsualRun));
     settings_.price = cut_at_peak(recorded_, settings_.budget, kCutWork).price;
+
+    if (offloads_ && !recomputes_)
+      settings_.price = model_.link.nanoseconds_per_byte;  // of a stall
 
     double promise = offloads_ || !recomputes_ ? 1 : 0;
     if (offloads_) start_by_offloading();
@@ -98,12 +106,13 @@ class JointSearch::State {
       return both_fit ? 1 - static_cast<double>(best_.schedule.cost) / start.cost : 1;
     };
     while (!is_finished()) {
-      const double left =
-          most * std::min(std::max(promise, gain()) / kGainWorthAllWork, 1.0) - work;
+      const double share =
+          std::clamp(std::max(promise, gain()) / kGainWorthAllWork, kLeastShare, 1.0);
+      const double left = most * share - work;
       if (left <= shortest_) break;
       run_from(random_.chance(kWanderChance) ? last_ : best_, draw_run(left));
     }
-    adjustment_work_ = kAdjustmentShare * work + shortest_ / 4;
+    adjustment_work_ = kAdjustmentShare * std::min<double>(work, most) + shortest_ / 4;
     return timetable(gain() < kNegligibleGain ? start : best_.schedule);
   }
 
@@ -111,10 +120,13 @@ class JointSearch::State {
     begin(goal);
     Run run{all_techniques(), adjustment_work_, kLeastHeat, kLeastHeat};
     Priced found = annealed(best_, run);
-    for (int again = 0; again < kAdjustmentRetries && found.schedule.peak > settings_.budget;
-         ++again) {
-      run.heat = run.softness *= 3;
-      found = annealed(best_, run);
+    const auto misses = [&] {
+      return found.schedule.peak > settings_.budget && !settings_.is_late();
+    };
+    if (misses() && offloads_) found = better(found, offloaded_within_budget());
+    for (int again = 0; again < kAdjustmentRetries && misses(); ++again) {
+      run.heat = run.softness *= kRetryHeat;
+      found = annealed(found, run);
     }
     return timetable(found.schedule);
   }
@@ -145,7 +157,8 @@ class JointSearch::State {
 
   void run_from(const Priced& start, const Run& run) {
     if (is_finished()) return;
-    consider(last_ = annealed(start, run));
+    last_ = annealed(start, run);
+    best_ = better(best_, last_);
   }
 
   // Returns the share of the excess bytes that reordering alone removes.
@@ -168,10 +181,9 @@ class JointSearch::State {
     settings_.good_enough = kNegligibleOverhead * cost;
   }
 
-  void consider(Priced found) {
-    if (found.schedule.rank(settings_.budget) < best_.schedule.rank(settings_.budget)) {
-      best_ = std::move(found);
-    }
+  const Priced& better(const Priced& one, const Priced& other) const {
+    return other.schedule.rank(settings_.budget) < one.schedule.rank(settings_.budget) ? other
+                                                                                       : one;
   }
 
   // Applies `edit` to the transfers of some steps.
@@ -190,23 +202,35 @@ class JointSearch::State {
     return edited(steps, [](Offloader&) {});
   }
 
+  Candidate filled(const std::vector<int>& steps) {
+    return edited(steps,
+                  [&](Offloader& offloader) { offloader.fill(settings_.price / 2, settings_); });
+  }
+
   // Every byte takes the link the same time, so the link acts as a larger budget: recompute for
-  // that one, and offload what is still held.
-  void start_by_offloading() {
-    const auto fill = [&](Offloader& offloader) { offloader.fill(settings_.price / 2); };
-    const Candidate plain = measured_with_stall(recorded_.recorded_steps());
-    Candidate start = edited(plain.steps, fill);
-    if (recomputes_ && start.peak > settings_.budget) {
-      const CutSchedule cut =
-          cut_at_peak(recorded_, settings_.budget + plain.peak - start.peak, kCutWork);
-      settings_.price = cut.price;
-      start = edited(cut.under, fill);
+  // that one, and offload what is still held. If that overshoots, aim lower by twice as much.
+  Priced offloaded_within_budget() {
+    Priced found;
+    for (i64 tries = 2, aim = settings_.budget + carried_;
+         tries-- && found.schedule.peak > settings_.budget && !settings_.is_late();) {
+      if (!recomputes_) return {filled(recorded_.recorded_steps())};
+      const CutSchedule cut = cut_at_peak(recorded_, aim, kCutWork);
+      if (found.schedule.steps.empty()) settings_.price = cut.price;
+      found = better(found, {filled(cut.under)});
+      aim -= 2 * (found.schedule.peak - settings_.budget);
     }
-    consider({start});
-    run_from({start}, {{.recompute = 1.0 * recomputes_, .offload = 1},
-                       kUsualRun * shortest_,
-                       2 * kLeastHeat,
-                       2 * kLeastSoftness});
+    return found;
+  }
+
+  void start_by_offloading() {
+    const std::vector<int> plain = recorded_.recorded_steps();
+    Priced start{filled(plain)};
+    carried_ = std::ranges::max(recorded_.loads(plain)) - start.schedule.peak;
+    if (recomputes_ && start.schedule.peak > settings_.budget)
+      start = better(start, offloaded_within_budget());
+    best_ = better(best_, start);
+    const Shares shares{.recompute = 1.0 * recomputes_, .offload = 1};
+    run_from(start, {shares, kUsualRun * shortest_, 2 * kLeastHeat, 2 * kLeastSoftness});
   }
 
   Priced annealed(const Priced& start, const Run& run) {
@@ -223,7 +247,7 @@ class JointSearch::State {
   }
 
   Timetable timetable(const Candidate& found) {
-    const auto prune = [](Offloader& offloader) { offloader.prune(); };
+    const auto prune = [&](Offloader& offloader) { offloader.prune(settings_); };
     const auto steps = offloads_ ? edited(found.steps, prune).steps : found.steps;
     return timetable_of(graph_, model_.graph, model_.link, steps);
   }
@@ -235,6 +259,7 @@ class JointSearch::State {
   Random random_{0};
   Annealing settings_;
   Priced best_, last_;
+  i64 carried_ = 0;  // by how much offloading alone lowers the recorded peak
   double shortest_ = 0, adjustment_work_ = 0;
 };
 

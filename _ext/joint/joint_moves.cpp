@@ -7,6 +7,9 @@ namespace planner {
 namespace {
 
 constexpr i64 kDrawWork = 40;
+// A pass over the whole schedule is followed by this many times its work in moves. Otherwise, on a
+// long trace, the rounds would consist of nothing else.
+constexpr i64 kWorkBetweenChores = 8;
 // Outputs. Looking at all of them, for each one that is touched, would take their square.
 constexpr std::size_t kWidestTidied = 64;
 
@@ -57,6 +60,18 @@ bool JointMoves::try_one() {
                                              : change_transfers();
   if (made) remove_unread_runs();
   return made;
+}
+
+void JointMoves::now_and_then(i64& due, auto chore) {
+  const i64 began = timeline_.work;
+  if (began < due) return;
+  chore();
+  due = timeline_.work + kWorkBetweenChores * (timeline_.work - began);
+}
+
+void JointMoves::aim_at(int run) {
+  if (run == kNone) return Moves::aim_at(run);
+  now_and_then(aim_due_, [&] { Moves::aim_at(run); });
 }
 
 bool JointMoves::reorder() {
@@ -193,8 +208,8 @@ void JointMoves::end_trial(bool committed) {
 
 void JointMoves::begin_round(double rate, double warmth) {
   if (!link_) return;
-  const bool stalls = stall(true) > 0;
-  stall_weight_ *= stalls ? 1 + rate : 1 / (1 + kStallFall * warmth * rate);
+  now_and_then(clocks_due_, [&] { stall(true); });
+  stall_weight_ *= stall_ > 0 ? 1 + rate : 1 / (1 + kStallFall * warmth * rate);
   stall_weight_ = warmth ? std::clamp(stall_weight_, least_stall_weight_, 1.0) : 1;
 }
 

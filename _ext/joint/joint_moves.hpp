@@ -28,6 +28,7 @@ class JointMoves : public Moves {
              Shares shares, i64 budget, double price);
 
   bool try_one() override;
+  void aim_at(int run) override;
   double stall_penalty_change() override;
   void end_trial(bool committed) override;
   void begin_round(double rate, double warmth) override;
@@ -36,6 +37,7 @@ class JointMoves : public Moves {
  private:
   enum Technique { kRecompute, kReorder, kOffload };
 
+  void now_and_then(i64& due, auto chore);
   bool reorder();
   bool change_transfers();
   bool offload_any(bool may_stall);
@@ -53,7 +55,7 @@ class JointMoves : public Moves {
 
   double shares_[3], spent_[3] = {};
   Technique technique_ = kRecompute;
-  i64 charged_until_ = 0;
+  i64 charged_until_ = 0, aim_due_ = 0, clocks_due_ = 0;
 
   // A stall counts for less than its time while there is none, so that a full link is a slope to
   // the search and not a wall.

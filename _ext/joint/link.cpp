@@ -44,7 +44,9 @@ void Link::set_clocks() {
   timeline_.set_clocks();
   for (int run : timeline_.repeats()) {
     const int op = timeline_[run].op;
-    if (graph_.is_send(op)) update(graph_.reads(op)[0].storage);
+    if (!graph_.is_send(op)) continue;
+    update(graph_.reads(op)[0].storage);
+    timeline_.work += 2 * kCopyWork;  // these lie far apart in memory
   }
 }
 

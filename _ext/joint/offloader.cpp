@@ -88,32 +88,34 @@ bool Offloader::settle(double most_cost, i64 most_bytes) {
   return accepted;
 }
 
-void Offloader::fill(double price) {
+bool Offloader::exceeds_between(int after, int before, i64 bytes) const {
+  const auto& windows = timeline_.windows();
+  const auto first = windows.begin() + timeline_.window_of(after);
+  const auto last = windows.begin() + timeline_.window_of(before) + 1;
+  return std::any_of(first, last, [&](const auto& window) {
+    return window.peak() > bytes && timeline_.precedes(after, window.peak_run) &&
+           timeline_.precedes(window.peak_run, before);
+  });
+}
+
+void Offloader::fill(double price, const Annealing& settings) {
   const double smallest = kSmallestFilled * typical_size(graph_);
-  const auto exceeds_between = [&](int after, int before) {
-    const auto& windows = timeline_.windows();
-    const auto first = windows.begin() + timeline_.window_of(after);
-    const auto last = windows.begin() + timeline_.window_of(before) + 1;
-    return std::any_of(first, last, [&](const auto& window) {
-      return window.peak() > budget_ && timeline_.precedes(after, window.peak_run) &&
-             timeline_.precedes(window.peak_run, before);
-    });
-  };
   for (int stage = 0; stage < graph_.finish(); ++stage) {
-    poll_interrupt(stage);
     for (int storage : graph_.writes(timeline_.first_run_of_stage(stage))) {
       const i64 size = graph_.storages[storage].size;
       if (size < smallest) continue;
+      poll_interrupt();
+      if (settings.is_late()) return;
       const auto& events = timeline_.events(storage);
       for (int event = 0; event + 1 < std::ssize(events); ++event) {
-        if (!exceeds_between(events[event].run, events[event + 1].run)) continue;
+        if (!exceeds_between(events[event].run, events[event + 1].run, budget_)) continue;
         if (offload(storage, event, false)) settle(price * size, kForever);
       }
     }
   }
 }
 
-void Offloader::prune() {
+void Offloader::prune(const Annealing& settings) {
   std::vector<int> fetches = timeline_.repeats();
   std::erase_if(fetches, [&](int run) { return !graph_.is_fetch(timeline_[run].op); });
   const auto size = [&](int run) { return std::pair(graph_.ops[timeline_[run].op].made, run); };
@@ -121,7 +123,11 @@ void Offloader::prune() {
   const i64 most_bytes = std::max(budget_, timeline_.peak());
   for (int fetch : fetches) {
     poll_interrupt();
-    const auto& on_host = timeline_.events(graph_.reads(timeline_[fetch].op)[0].storage);
+    if (settings.is_late()) return;
+    const int op = timeline_[fetch].op, storage = graph_.writes(op)[0];
+    const int left = timeline_.events(storage)[timeline_.events_before(storage, fetch) - 1].run;
+    if (exceeds_between(left, fetch, most_bytes - graph_.ops[op].made)) continue;
+    const auto& on_host = timeline_.events(graph_.reads(op)[0].storage);
     timeline_.erase(fetch);
     if (on_host.size() == 1) timeline_.erase(on_host.front().run);
     settle(0, most_bytes);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "joint/link.hpp"
+#include "recompute/anneal.hpp"
 
 namespace planner {
 
@@ -17,13 +18,14 @@ class Offloader {
 
   // These two commit what they do. `fill` offloads whatever is held where the budget is exceeded,
   // earliest first, while that stalls nothing and costs less than `price` a byte. `prune` removes
-  // the transfers that the budget does not need.
-  void fill(double price);
-  void prune();
+  // the transfers that the budget does not need. Both stop at the settings' deadline.
+  void fill(double price, const Annealing& settings);
+  void prune(const Annealing& settings);
 
   int run_at(double clock) const;  // the first that starts no earlier
 
  private:
+  bool exceeds_between(int after, int before, i64 bytes) const;  // at the peak of some window
   bool settle(double most_cost, i64 most_bytes);
 
   const StorageGraph& graph_;

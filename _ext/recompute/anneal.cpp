@@ -115,14 +115,18 @@ class Annealer {
     moves_->end_trial(accepted);
     if (!accepted) return;
     pressure_.commit();
+    if (timeline_.work < next_exact_) return;
     if (timeline_.work >= next_copy_ || (!has_fitted() && timeline_.peak() <= settings_.budget))
       keep_if_best();
   }
 
   void keep_if_best() {
     Candidate now{{}, timeline_.peak()};
+    next_exact_ = timeline_.work;
     for (bool exact : {false, true}) {
+      const i64 before = timeline_.work;
       now.cost = timeline_.cost() + moves_->stall(exact);
+      next_exact_ += (1 + kWorkBetweenCopies) * (timeline_.work - before);
       if (now.rank(settings_.budget) >= best_.schedule.rank(settings_.budget)) return;
     }
     now.steps = timeline_.steps();
@@ -140,7 +144,7 @@ class Annealer {
   std::unique_ptr<Moves> moves_;
   Priced best_;
   double temperature_ = 0;
-  i64 next_copy_ = 0, next_look_ = 0;
+  i64 next_copy_ = 0, next_exact_ = 0, next_look_ = 0;
 };
 
 }  // namespace

@@ -19,7 +19,7 @@ class Moves {
   virtual bool try_one();
 
   // From now on, most moves are about what is held during this run. kNone spreads them evenly.
-  void aim_at(int run);
+  virtual void aim_at(int run);
 
   // These are for moves that can also make steps wait. After the timeline has settled a trial,
   // `end_trial` is called; `rate` is how fast prices move in this round.

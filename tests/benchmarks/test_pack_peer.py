@@ -9,6 +9,8 @@ from tests.support import corpus, packing, problems
 
 omnimalloc = pytest.importorskip("omnimalloc")
 
+ROUNDS = 3  # each side is timed as the best of this many
+
 
 def default_peer():
     omnimalloc.set_max_threads(1)
@@ -29,8 +31,10 @@ def allocations_of(trace):
 
 def race(gates, what, traces, peer, speed_up):
     requests, inputs = list(map(make_request, traces)), list(map(allocations_of, traces))
-    answers, ours = gates.ours(lambda: list(map(pack_schedule, requests)), rounds=3)
-    layouts, theirs = gates.other(lambda: [omnimalloc.allocate(rows, peer) for rows in inputs])
+    answers, ours = gates.ours(lambda: list(map(pack_schedule, requests)), ROUNDS)
+    layouts, theirs = gates.other(
+        lambda: [omnimalloc.allocate(rows, peer) for rows in inputs], ROUNDS
+    )
 
     bounds = [trace.lower_bound_bytes() for trace in traces]
     our_arenas = [answer.plan.peak_bytes for answer in answers]
@@ -60,7 +64,7 @@ def test_tight_problems(gates):
 
 
 def test_the_loose_problem(gates):
-    race(gates, "D", [corpus.load(packing.LOOSE)], searching_peer(gates.size(5, 0.1)), speed_up=1)
+    race(gates, "D", [corpus.load(packing.LOOSE)], searching_peer(gates.size(5, 0.1)), speed_up=3)
 
 
 @pytest.mark.parametrize("name", ["G_1", "resnet50", "pangu_2.6B"])

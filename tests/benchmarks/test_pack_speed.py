@@ -23,8 +23,8 @@ def planning(trace, strategy):
 def test_against_plain_python(gates, strategy, rule):
     trace = problems.micro_batches(gates.size(10_000, 300))
     boxes = packing.boxes_of(trace)
-    plan, ours = gates.ours(planning(trace, strategy), rounds=10)
-    offsets, plain = gates.other(lambda: rule(boxes))
+    plan, ours = gates.ours(planning(trace, strategy), rounds=3)
+    offsets, plain = gates.other(lambda: rule(boxes), rounds=3)
     assert plan.peak_bytes <= packing.arena_of(boxes, offsets)
     gates.at_least(f"{strategy}, speed-up over plain Python on 10,000 buffers", plain / ours, 30)
 
@@ -33,7 +33,7 @@ def test_against_plain_python(gates, strategy, rule):
 @pytest.mark.parametrize("strategy", ["pack", "greedy-size"])
 def test_growth(gates, strategy, make):
     trace = make(gates.size(1_000_000, 2000))
-    plan, large = gates.ours(planning(trace, strategy), rounds=2 if strategy == "pack" else 1)
+    plan, large = gates.ours(planning(trace, strategy), rounds=2)
     _, small = gates.other(planning(make(gates.size(100_000, 200)), strategy), rounds=2)
     what, ratio = f"{strategy}, {trace.name}", plan.peak_bytes / trace.live_bytes
     gates.show(f"{what}, a million buffers: {ratio:.5f} of the bound, {large:.2f} s")
@@ -45,7 +45,7 @@ def test_the_largest_published_problem(gates):
     """It has too many overlapping pairs for the peer, so greedy-size is the yardstick."""
     trace = corpus.load("lifetimes/Y_1.csv")
     plan, ours = gates.ours(planning(trace, "pack"))
-    _, greedy = gates.other(planning(trace, "greedy-size"))
+    _, greedy = gates.other(planning(trace, "greedy-size"), rounds=5)
     gates.show(f"Y_1, pack: {plan.peak_bytes / trace.live_bytes:.5f} of the bound, {ours:.3f} s")
     gates.at_least("Y_1, pack's speed-up over greedy-size", greedy / ours, 1)
 

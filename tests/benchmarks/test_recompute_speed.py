@@ -2,9 +2,11 @@ import time
 
 import pytest
 
+import planner
 from planner.strategies.registry import choose
 from planner.strategies.solving import attempt, make_request
-from tests.support import corpus, plain_recompute
+from tests.support import corpus, plain_recompute, yardstick
+from tests.support.layered import layered_graph
 from tests.support.processes import measured_python
 from tests.support.recomputing import budgets_of
 from tests.support.training import residual_training
@@ -26,7 +28,7 @@ def test_against_plain_python(gates, strategy, rule):
     trace = residual_training(gates.size(2500, 50))
     budget = trace.live_bytes // 2
     plan, ours = gates.ours(planning(trace, strategy, budget))
-    schedule, plain = gates.other(lambda: rule(trace, budget))
+    schedule, plain = gates.other(lambda: rule(trace, budget), rounds=5)
     assert plan.schedule.tolist() == schedule
     gates.at_least(f"{strategy}, speed-up over plain Python on 10,000 operators", plain / ours, 30)
 
@@ -76,7 +78,9 @@ def test_remat_on_the_logs(gates):
     gates.show(
         f"remat on the DTR logs: {average:.2f} s a plan, at most {most:.2f} s ({name}, {share})"
     )
-    gates.at_most("remat, slowest plan over the mean", most / average, 3)
+    scale = yardstick.slowness()
+    gates.at_most("remat, the mean plan, in seconds of the documented machine", average / scale, 2)
+    gates.at_most("remat, the slowest plan, in seconds of the documented machine", most / scale, 3)
 
 
 LARGE = """
@@ -104,3 +108,29 @@ def test_remat_on_50_000_operators(gates):
     gates.show(f"remat, 50,000 operators in 2% of their peak: {seconds:.1f} s, {memory:.0f} MiB")
     gates.at_most("remat, growth from 5,000 operators to 50,000", seconds / small_seconds, 15)
     assert memory < 1024
+
+
+JOINT_CASES = {
+    "a layered graph of 1,000": lambda: (layered_graph(1000), "80%", None),
+    "10,000 operators": lambda: (residual_training(2500), "30%", None),
+    "10,000 operators with a link": lambda: (residual_training(2500), "30%", "5GB/s"),
+    "100,000 operators": lambda: (residual_training(25_000), "30%", None),
+    "100,000 operators with a link": lambda: (residual_training(25_000), "30%", "5GB/s"),
+    "T5": lambda: (planner.load(corpus.ROOT / "traces/t5-train.json"), "40%", None),
+    "T5 with a link": lambda: (planner.load(corpus.ROOT / "traces/t5-train.json"), "40%", "25GB/s"),
+}
+
+
+@pytest.mark.parametrize("case", JOINT_CASES)
+def test_joint_takes_at_most_three_times_as_long_as_remat_or_five_seconds(gates, case):
+    trace, budget, link = gates.size(JOINT_CASES[case], lambda: (layered_graph(30), "80%", None))()
+
+    def seconds(strategy):  # with a request of its own, so that nothing is reused
+        request = make_request(trace, budget, link=link)
+        return yardstick.cpu_seconds(lambda: attempt(request, choose(strategy)))
+
+    joint, _ = gates.ours(lambda: seconds("joint"), rounds=1)
+    remat = seconds("remat")
+    gates.show(f"{case}: joint {joint:.1f} s, remat {remat:.1f} s")
+    allowed = max(3 * remat, 5 * yardstick.slowness())
+    gates.at_most(f"{case}, joint's time over what it is allowed", joint / allowed, 1)

@@ -3,7 +3,7 @@
 from random import Random
 
 from tests.support.recomputing import chain_training
-from tests.support.traces import op, trace_of
+from tests.support.traces import op, spans, trace_of
 
 
 def _sized(names, rng):
@@ -48,6 +48,13 @@ def many_readers(count):
         ops += [op("view", f"v{i}", f"v{i + 1}"), op("layer", f"v{i + 1}", f"a{i}", 100)]
     ops += [op("backward", f"a{i} v{i + 1}", cost=100) for i in reversed(range(layers))]
     return trace_of(buffers, ops)
+
+
+def unequal_spans(count):
+    """Lifetimes alone, of which a third are live together, and no two of one size."""
+    rng = Random(0)
+    ends = (sorted(rng.sample(range(count), 2)) for _ in range(count))
+    return spans(*((rng.randint(1, 10**9), start, end) for start, end in ends))
 
 
 SHAPES = [long_chain, many_outputs, many_inputs, many_readers]
