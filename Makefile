@@ -55,6 +55,7 @@ build: $(RUNTIME)
 analysis: build
 	$(PYTHON) -m analysis.sharing
 	$(PYTHON) -m analysis.recomputation
+	$(PYTHON) -m analysis.techniques
 	PLANNER_CORPUS=$(PLANNER_CORPUS) $(PYTHON) -m analysis.allocators
 
 schemas: build $(DEVELOPMENT)

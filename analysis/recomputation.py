@@ -6,6 +6,7 @@ from planner.report.figures import plot_arena, plot_overhead
 from planner.report.render.figures.saving import saved_figure
 
 STRATEGIES = ("checkpoint", "dtr", "dtr-online", "remat")
+NETWORKS = ("alexnet", "googlenet", "gpt", "lstm", "resnet110", "unet", "vgg-a")
 SHARES = (90, 80, 70, 60, 50, 40, 30, 20)
 TABULATED = (70, 50)
 PLOTTED = ("resnet110-train", "googlenet-train", "unet-train", "gpt-train")
@@ -16,7 +17,7 @@ def main() -> None:
     sweeps = {
         path.stem: planner.sweep(path, STRATEGIES, budgets, bound=True)
         for path in TRACES
-        if path.stem.endswith("-train")
+        if path.stem.removesuffix("-train") in NETWORKS
     }
     rows = []
     for name, sweep in sweeps.items():

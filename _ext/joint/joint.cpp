@@ -194,7 +194,7 @@ class JointSearch::State {
     edit(offloader);
     link.set_clocks();
     work += timeline.work;
-    const i64 stall = std::min(link.stall(), 0x1p61);
+    const i64 stall = std::min(link.stall(), kMostStall);
     return {timeline.steps(), timeline.peak(), timeline.cost() + stall};
   }
 

@@ -187,12 +187,11 @@ void JointMoves::remove_unread_runs() {
 double JointMoves::stall_penalty_change() {
   trial_stall_ = stall_;
   if (!link_) return 0;
-  const i64 sent = link_->sent_bytes();
   for (int storage : timeline_.touched()) {
     if (link_->update(storage)) relinked_.push_back(storage);
   }
   if (relinked_.empty()) return 0;
-  if (link_->sent_bytes() >= sent && link_->host_overflows()) return Editor::kNoLimit;
+  if (link_->host_overflows()) return Editor::kNoLimit;
   trial_stall_ = link_->stall();
   return stall_weight_ * (trial_stall_ - stall_);
 }
@@ -214,13 +213,11 @@ void JointMoves::begin_round(double rate, double warmth) {
 }
 
 i64 JointMoves::stall(bool exact) {
-  constexpr double kUnacceptable = 0x1p61;
   if (link_ && exact) {
     link_->set_clocks();
     stall_ = link_->stall();
-    if (link_->host_overflows()) return kUnacceptable;
   }
-  return std::min(stall_, kUnacceptable);
+  return std::min(stall_, kMostStall);
 }
 
 }  // namespace planner

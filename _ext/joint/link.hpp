@@ -12,6 +12,8 @@
 
 namespace planner {
 
+inline constexpr double kMostStall = 0x1p61;  // so that it can be added to a cost
+
 struct LinkTerms {
   std::vector<i64> bytes;  // of each storage, unrounded
   double nanoseconds_per_byte = 0;
@@ -42,7 +44,6 @@ class Link {
 
   double stall();
   bool host_overflows();
-  i64 sent_bytes() const { return sent_bytes_; }
   int send_of(int storage) const;  // the run, or kNone
 
   // For a new transfer: when a send could end, and when a fetch should start to delay nothing.

@@ -103,6 +103,8 @@ class _Runner:
                 raise InvalidPlanError("it returned a plan for another trace")
             if answer.alignment % request.alignment:
                 raise InvalidPlanError(f"its plan is not aligned to {request.alignment}, as asked")
+            if answer.transfers and request.link not in (None, answer.link_bytes_per_second):
+                raise InvalidPlanError("its plan is timed for a link of another speed than asked")
             return Planned(answer)
         if isinstance(answer, Mapping):
             return Planned(_plan_from_ids(lifetimes, answer))

@@ -125,6 +125,10 @@ def attempt(request: Request, choice: Choice) -> Attempt:
         reason = _excess(_counted(request, figures), request.budget)
         if reason and choice.strategy.role == "recompute":
             reason = f"{reason}; {explain_miss(request, choice.strategy.reorders)}"
+    if request.host_budget is not None and (
+        excess := _excess(figures.host_bytes, request.host_budget)
+    ):
+        reason = reason or f"on the host it {excess}"
     return Attempt("over-budget" if reason else "ok", seconds, reason, answer, figures)
 
 

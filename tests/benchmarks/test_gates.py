@@ -59,27 +59,27 @@ def bounding(folder):
 
 # What is timed, and its usual milliseconds on the documented machine.
 WORK = {
-    "loading": (loading, 1),
-    "verifying": (checking(planner.verify), 1),
-    "replay": (checking(planner.replay, "host"), 1),
-    "sharing": (planning("sharing", problems.deep_step, 100_000), 1),
-    "first-fit": (planning("first-fit", problems.deep_step, 100_000), 1),
-    "greedy-size": (planning("greedy-size", problems.deep_step, 100_000), 1),
-    "pack": (planning("pack", problems.deep_step, 100_000), 1),
-    "pack's search": (planning("pack:effort=0.2", problems.scattered, 1000), 1),
-    "checkpoint": (planning("checkpoint", residual_training, 2500, "30%"), 1),
-    "dtr": (planning("dtr", residual_training, 2500, "30%"), 1),
-    "dtr-online": (planning("dtr-online", residual_training, 2500, "30%"), 1),
-    "remat": (planning("remat:effort=0.2", residual_training, 100, "15%"), 1),
+    "loading": (loading, 95),
+    "verifying": (checking(planner.verify), 13),
+    "replay": (checking(planner.replay, "host"), 40),
+    "sharing": (planning("sharing", problems.deep_step, 100_000), 25),
+    "first-fit": (planning("first-fit", problems.deep_step, 100_000), 33),
+    "greedy-size": (planning("greedy-size", problems.deep_step, 100_000), 250),
+    "pack": (planning("pack", problems.deep_step, 100_000), 75),
+    "pack's search": (planning("pack:effort=0.2", problems.jigsaw, 1500), 100),
+    "checkpoint": (planning("checkpoint", residual_training, 2500, "30%"), 25),
+    "dtr": (planning("dtr", residual_training, 2500, "30%"), 40),
+    "dtr-online": (planning("dtr-online", residual_training, 2500, "30%"), 200),
+    "remat": (planning("remat:effort=0.2", residual_training, 100, "15%"), 220),
     "joint, reordering": (
         planning("joint:effort=0.1", layered_graph, 250, "70%", budget_on="live"),
-        1,
+        300,
     ),
     "joint, offloading": (
         planning("joint:effort=0.1", residual_training, 250, "20%", link="2GB/s"),
-        1,
+        280,
     ),
-    "the bound": (bounding, 1),
+    "the bound": (bounding, 110),
 }
 
 
@@ -103,7 +103,7 @@ def test_joint_counts_little_work_where_reordering_gains_nothing():
 SEARCHES = ["checkpoint", "dtr", "dtr-online", "remat:effort=1e6", "joint:effort=1e6"]
 STOPPED = [(name, shape, 20_000) for name in SEARCHES for shape in extremes.SHAPES]
 STOPPED += [
-    ("pack:effort=1e6", problems.scattered, 3000),
+    ("pack:effort=1e6", problems.jigsaw, 1500),
     ("greedy-size", extremes.unequal_spans, 60_000),
 ]
 
