@@ -44,6 +44,8 @@ constexpr int kSoftnessDoublings = 4;
 // Most runs are short, and each doubling is this likely. Fitting at all takes slow cooling.
 constexpr double kDoublingChance = 0.6;
 constexpr double kUsualRun = 4, kSlowerUntilFit = 2;  // the first in times the shortest
+// With a link, one long and hot run gained more on the DTR logs than many short ones.
+constexpr double kHotShare = 0.4, kHotRun = 3;
 // The best schedule can be a trap, so this share of the runs goes on from the last result instead.
 constexpr double kWanderChance = 0.3;
 
@@ -98,7 +100,7 @@ class JointSearch::State {
       settings_.price = model_.link.nanoseconds_per_byte;  // of a stall
 
     double promise = offloads_ || !recomputes_ ? 1 : 0;
-    if (offloads_) start_by_offloading();
+    if (offloads_) start_by_offloading(most);
     if (!promise) promise = start_by_reordering();
     if (!offloads_) run_from(best_, {all_techniques(), shortest_});
     const auto gain = [&] {
@@ -222,7 +224,7 @@ class JointSearch::State {
     return found;
   }
 
-  void start_by_offloading() {
+  void start_by_offloading(double most) {
     const std::vector<int> plain = recorded_.recorded_steps();
     Priced start{filled(plain)};
     carried_ = std::ranges::max(recorded_.loads(plain)) - start.schedule.peak;
@@ -230,7 +232,12 @@ class JointSearch::State {
       start = better(start, offloaded_within_budget());
     best_ = better(best_, start);
     const Shares shares{.recompute = 1.0 * recomputes_, .offload = 1};
-    run_from(start, {shares, kUsualRun * shortest_, 2 * kLeastHeat, 2 * kLeastSoftness});
+    // A cool run makes it fit, if need be. A hot one then chooses anew what travels.
+    if (start.schedule.peak > settings_.budget) {
+      run_from(start, {shares, kUsualRun * shortest_, 2 * kLeastHeat, 2 * kLeastSoftness});
+      start = last_;
+    }
+    run_from(start, {shares, kHotShare * most, kHotRun, 1, 1});
   }
 
   Priced annealed(const Priced& start, const Run& run) {
