@@ -182,6 +182,7 @@ std::vector<i64> StorageGraph::loads(const std::vector<int>& steps) const {
 }
 
 std::vector<i64> StorageGraph::with_views(const std::vector<int>& steps) const {
+  if (std::ranges::none_of(ops, &Op::follows)) return {steps.begin(), steps.end() - 1};
   std::vector<i64> schedule, last_run(ops.size(), kNone), written(storages.size(), kNone), stale;
   const auto run = [&](int op) {
     last_run[op] = std::ssize(schedule);
