@@ -79,8 +79,12 @@ def test_remat_on_the_logs(gates):
         f"remat on the DTR logs: {average:.2f} s a plan, at most {most:.2f} s ({name}, {share})"
     )
     scale = yardstick.slowness()
-    gates.at_most("remat, the mean plan, in seconds of the documented machine", average / scale, 1.5)
-    gates.at_most("remat, the slowest plan, in seconds of the documented machine", most / scale, 3.5)
+    gates.at_most(
+        "remat, the mean plan, in seconds of the documented machine", average / scale, 1.5
+    )
+    gates.at_most(
+        "remat, the slowest plan, in seconds of the documented machine", most / scale, 3.5
+    )
 
 
 LARGE = """

@@ -19,7 +19,7 @@ def cpu_seconds(function, rounds=1):
 
 @cache
 def slowness():
-    """How many times as long as the documented machine this one takes, for work that is not ours."""
+    """How many times as long as the documented machine this one takes for plain work."""
     rng = Random(0)
     numbers = [rng.random() for _ in range(200_000)]
     return cpu_seconds(lambda: sorted(numbers), rounds=7) / DOCUMENTED_SECONDS
