@@ -2,6 +2,7 @@
 
 import os
 import warnings
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from unittest.mock import patch
 
@@ -263,3 +264,30 @@ def test_an_unplanned_write_cannot_reach_a_recomputation(meddle):
         assert_same(lean(*ones(), 1), step(*ones(), 1))
         lean(*ones(), 0)
         assert_same(lean(*ones()[:1] * 2, 0), step(*ones()[:1] * 2, 0))
+
+
+def test_a_call_that_leaves_its_plan_spills_when_memory_runs_out():
+    made = []
+
+    @torch.library.custom_op("planner_tests::needs_more_room", mutates_args=())
+    def needs_room(x: torch.Tensor) -> torch.Tensor:
+        if sum(memory().nbytes() for memory in made if memory() is not None) > 4 * 4096:
+            raise torch.OutOfMemoryError
+        return x.clone()
+
+    weight = nn.Parameter(torch.rand(1024))
+
+    def step(crowded):
+        x = weight
+        for _ in range(16):
+            x = x.tanh()
+            made.append(weakref.ref(x.untyped_storage()))
+        if crowded:
+            needs_room(torch.ones(2))
+        return torch.autograd.grad(x.sum(), weight)
+
+    lean = planner.optimize(step, 0, strategy="dtr", budget="60%")
+    with pytest.warns(UserWarning, match="not in its plan"):
+        assert_same(lean(1), step(0))
+    with pytest.raises(torch.OutOfMemoryError):
+        step(1)

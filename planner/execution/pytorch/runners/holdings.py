@@ -84,7 +84,9 @@ class Holdings:
         remake(self.dropped(), self.recipes, spiller, Value.release)
         self.release_all()
         for value in self._latest.values():
-            spiller.with_room([], value.leave_arena)
+            if value.in_arena and value.memory is not None:
+                spiller.with_room([], value.leave_arena)
+                spiller.offer([value.memory])
 
     def become(self, state: State, planned: set[int]) -> bool:
         """Holds what another program would by now, if all of it can be had."""

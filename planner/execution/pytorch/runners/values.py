@@ -83,8 +83,7 @@ class Value:
         self.memory, self.in_arena = memory, in_arena
 
     def leave_arena(self) -> None:
-        if self.in_arena and self.memory is not None:
-            self.fill(copy_of(self.memory))
+        self.fill(copy_of(self.bytes()))
 
 
 def copy_of(memory: Memory, into: Memory | None = None) -> Memory:
