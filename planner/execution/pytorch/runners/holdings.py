@@ -5,9 +5,9 @@ import torch
 from planner.execution.pytorch.capture.recording import Action
 from planner.execution.pytorch.capture.spilling import Spiller
 from planner.execution.pytorch.lowering.program import State, Version
+from planner.execution.pytorch.runners.empty_pages import EmptyPages
 from planner.execution.pytorch.runners.parking import Parking
 from planner.execution.pytorch.runners.values import Recipe, Value, can_remake, ingredients, remake
-from planner.execution.pytorch.runners.void import Void
 from planner.pytorch_internals.dispatch import storage_key
 from planner.pytorch_internals.running import Memory
 
@@ -15,10 +15,10 @@ from planner.pytorch_internals.running import Memory
 class Holdings:
     """It keeps a recipe for every action that has one, so that any dropped value can come back."""
 
-    def __init__(self, void: Void, parking: Parking) -> None:
+    def __init__(self, empty_pages: EmptyPages, parking: Parking) -> None:
         self.versions: dict[Version, Value] = {}
         self.recipes: dict[int, Recipe] = {}
-        self._void, self._parking = void, parking
+        self._empty_pages, self._parking = empty_pages, parking
         self._by_key: dict[int, Value] = {}
         self._latest: dict[int, Value] = {}  # by storage number
 
@@ -59,7 +59,7 @@ class Holdings:
         if was_there and (owner := value.held_by_step()) is not None:
             if park and not value.parked:
                 value.parked = self._parking.park(owner)
-            self._void.empty_out(owner)
+            self._empty_pages.empty_out(owner)
 
     def forget_source(self, number: int) -> None:
         if (value := self._latest.get(number)) and not value.is_shared:

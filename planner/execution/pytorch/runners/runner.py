@@ -16,10 +16,10 @@ from planner.execution.pytorch.capture.recording import Beginning
 from planner.execution.pytorch.capture.spilling import Spiller
 from planner.execution.pytorch.raw_access import watching_raw_access
 from planner.execution.pytorch.runners.branches import Branch, Branches
+from planner.execution.pytorch.runners.empty_pages import EmptyPages
 from planner.execution.pytorch.runners.follower import KEPT, Departure, Follower
 from planner.execution.pytorch.runners.holdings import Holdings
 from planner.execution.pytorch.runners.parking import Parking
-from planner.execution.pytorch.runners.void import Void
 from planner.pytorch_internals import running
 from planner.pytorch_internals.running import Memory
 from planner.recording.pytorch.interception import Interceptor
@@ -42,7 +42,7 @@ class Runner(Interceptor):  # type: ignore[no-untyped-call]
         self.ran_compiled_code = False
         self._new_capture = new_capture
         self._follower: Follower | None = None
-        self._void: Void | None = None
+        self._empty_pages: EmptyPages | None = None
         self._stack = ExitStack()
         self._busy = False
 
@@ -54,8 +54,8 @@ class Runner(Interceptor):  # type: ignore[no-untyped-call]
         self.branch = candidates[0]
         program = branches.program_of(self.branch)
         recipes = set[int]().union(*(branch.may_repeat() for branch in candidates[1:]))
-        self._void = Void(max(branch.recording.largest_bytes for branch in candidates))
-        holdings = Holdings(self._void, self._stack.enter_context(closing(Parking())))
+        self._empty_pages = EmptyPages(max(branch.recording.largest_bytes for branch in candidates))
+        holdings = Holdings(self._empty_pages, self._stack.enter_context(closing(Parking())))
         self._follower = Follower(program, arena[0].untyped_storage() or None, holdings, recipes)
 
     def run(self, step: Callable[..., Any], args: Arguments, kwargs: Keywords) -> Any:
@@ -72,7 +72,7 @@ class Runner(Interceptor):  # type: ignore[no-untyped-call]
             if running.is_from_seal(error):
                 raise InputError(_READ_UNSEEN) from error
             raise
-        if self._void and self._void.was_read:
+        if self._empty_pages and self._empty_pages.was_read:
             raise InputError(_READ_UNSEEN)
         return result
 

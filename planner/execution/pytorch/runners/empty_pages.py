@@ -10,13 +10,13 @@ import torch
 from planner.pytorch_internals import running
 
 
-class Void:
+class EmptyPages:
     """Addresses that take no memory. A debugger that prints a dropped tensor must not crash."""
 
     def __init__(self, size: int) -> None:
         self._file = -1
         if hasattr(os, "memfd_create"):
-            self._file = os.memfd_create("planner-void")
+            self._file = os.memfd_create("planner-empty-pages")
             weakref.finalize(self, os.close, self._file)
             os.ftruncate(self._file, max(size, 1))
         self._pages = np.frombuffer(mmap.mmap(self._file, max(size, 1)), np.uint8)
@@ -33,4 +33,4 @@ class Void:
         running.swap_contents(
             memory, running.sealed_storage(self._address, device, memory.nbytes())
         )
-        memory.void = self  # type: ignore[attr-defined]  # keeps the pages mapped
+        memory.empty_pages = self  # type: ignore[attr-defined]  # keeps the pages mapped
