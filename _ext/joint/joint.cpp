@@ -89,7 +89,7 @@ class JointSearch::State {
     begin(goal);
     const Candidate start = measured_with_stall(model_.graph.without_views(schedule));
     best_ = last_ = {start};
-    if (is_finished()) return timetable(start);
+    if (is_finished() || !(offloads_ || model_.graph.may_reorder)) return timetable(start);
     const double ops = recorded_.finish();
     const double most = goal.effort * std::min(kLeastWork + kWorkPerPairOfOps * ops * ops,
                                                kMostWork / (1 + ops / kOpsBeyondCache));

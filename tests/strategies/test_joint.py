@@ -54,9 +54,11 @@ def test_on_random_programs_its_plans_are_valid_and_never_worse_than_remat():
     assert min(seen.values()) > 20, seen
 
 
-def test_its_plans_pass_the_rules_in_plain_python():
-    for request in random_requests(range(300, 400)):
-        found = attempt(request, choose("joint:effort=0.05"))
+@pytest.mark.parametrize("switches", ["", "reorder=false", "recompute=false"])
+def test_its_plans_pass_the_rules_in_plain_python(switches):
+    for request in random_requests(range(300, 360)):
+        found = attempt(request, choose(f"joint:effort=0.05,{switches}"))
+        assert not (found.answer.plan.reordered and switches == "reorder=false")
         theirs = plans.second_opinion(request.trace, found.answer.plan)
         assert theirs == {name: getattr(found.figures, name) for name in theirs}
 
@@ -134,6 +136,11 @@ def test_each_switch_turns_its_technique_off():
     as_remat = plan("reorder=false,offload=false")
     remat = planner.solve(trace, "remat:effort=0.1", "70%", budget_on="live")
     assert as_remat.placements == remat.placements
+
+
+def test_with_nothing_to_offload_it_still_keeps_the_order_if_told_to():
+    request = make_request(two_branches(), 102, link="1GB/s", host_budget=0)
+    assert not attempt(request, choose("joint:reorder=false")).answer.plan.reordered
 
 
 @pytest.mark.parametrize("host_budget", [0, 20_000, 100_000])
