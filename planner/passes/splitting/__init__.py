@@ -20,6 +20,7 @@ _QUICK_EFFORT = 0.01
 _PACKING_ROOM = 0.99  # of the budget, since an arena is a little larger than its live bytes
 # More parts must save this share of the step's time or, where no plan is in sight, of its memory.
 _WORTH_TIME, _WORTH_MEMORY = 0.01, 0.03
+_NOISE = 0.1  # of the overhead that a quick search finds, which a gain must also exceed
 _PATIENCE = 2  # counts in a row that bring no such gain
 
 
@@ -54,7 +55,9 @@ def split(trace: Trace, budget: BudgetLike | None = None) -> Trace:
         return trace
     for candidate in _candidates(trace, chains):
         new = _standing(candidate, limit)
-        worth = _WORTH_TIME * recorded.cost if standing.fits else _WORTH_MEMORY * standing.amount
+        worth = _WORTH_MEMORY * standing.amount
+        if standing.fits:
+            worth = _WORTH_TIME * recorded.cost + _NOISE * (standing.amount - trace.cost)
         if new.fits > standing.fits or (
             new.fits == standing.fits and new.amount < standing.amount - worth
         ):

@@ -28,7 +28,7 @@ class Runner:
             torch.cuda.set_device(0)
             primals_2 = copy_if_misaligned(primals_2)
             buf0 = empty_strided_cuda((s0, 64), (64, 1), torch.float32)
-            extern_kernels.mm(primals_2, reinterpret_tensor(primals_3, (8, 64), (1, 8), 0), out=buf0)
+            extern_kernels.mm(primals_2, reinterpret_tensor(primals_3, (8, 64), (1, 8)), out=buf0)
             buf1 = reinterpret_tensor(buf0, (s0, 8, 8), (64, 8, 1), 0); del buf0  # reuse
             buf2 = empty_strided_cuda((s0 + 1, ), (1, ), torch.bool).as_strided((s0, ), (1, ))
             triton_poi_fused_0_xnumel = 64*s0

@@ -3,25 +3,22 @@
 import ast
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
-from planner.core import aten
 from planner.core.errors import InputError, quote
 from planner.core.roofline import estimate_ns
 from planner.execution.pytorch.compile import convolutions, workspaces
+from planner.execution.pytorch.compile.effects import Effects, Kernel, Listener
 from planner.execution.pytorch.compile.program import Step, Value
 from planner.execution.pytorch.compile.tensors import allocated_bytes
-from planner.pytorch_internals.compiler import DEPENDS_ON_DATA, ITEM, Code, tree_leaves
-from planner.pytorch_internals.dispatch import DispatchMode, OpOverload, storage_key
-from planner.recording.pytorch.operators import describe, tensors_in
+from planner.pytorch_internals.compiler import DEPENDS_ON_DATA, Code, tree_leaves
+from planner.pytorch_internals.dispatch import storage_key
+from planner.recording.pytorch.operators import tensors_in
 
 _STORAGE = re.compile(r"\b_s(\d+)\b")
-_KERNEL_HEAD = re.compile(r"(void\s+kernel|def \w+)\(([^)]*)\)")
-# Checkpointing wraps a random operator in these, which take it as this argument.
-_WRAPPED_RANDOM = {"run_and_save_rng_state": 0, "run_with_rng_state": 1}
 _CPU_FLOPS_PER_NS, _CPU_BYTES_PER_NS, _CPU_CALL_NS = 20, 10, 1000  # about one core
 
 Template = str | tuple["Template", ...]  # an expression in which `_s7` stands for storage 7
@@ -34,98 +31,6 @@ class _Storage:
     allocation: str | None = None  # the expression that allocates it, until a step has used it
 
 
-@dataclass
-class _Effects:
-    """What one statement did."""
-
-    name: str = ""
-    is_kernel_call: bool = False
-    computes: bool = False
-    written: list[torch.Tensor] = field(default_factory=list)
-    moved_bytes: int = 0
-    flops: int = 0
-    once: bool = False
-    random: bool = False
-    probes: list[workspaces.Probe] = field(default_factory=list)
-
-    def note(self, name: str, tensors: Sequence[torch.Tensor]) -> None:
-        self.name, self.computes = name, True
-        self.moved_bytes += sum(min(t.nbytes, t.untyped_storage().nbytes()) for t in tensors)
-
-
-class _Listener(DispatchMode):  # type: ignore[no-untyped-call]
-    effects = _Effects()
-
-    def __torch_dispatch__(
-        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        kwargs, effects = kwargs or {}, self.effects
-        if function is ITEM and (args[0].is_floating_point() or effects.is_kernel_call):
-            return 1  # no size can depend on it
-        result = function(*args, **kwargs)
-        if not isinstance(function, OpOverload):
-            if (at := _WRAPPED_RANDOM.get(function.__name__)) is not None:
-                effects.random = at == 0
-                effects.probes.append(workspaces.Probe.of(args[at], args[at + 1 :], kwargs))
-            else:
-                effects.once = True
-            effects.note(function.__name__, tensors_in([*args, result]))
-            return result
-        operator = describe(function)
-        if operator.is_view or operator.is_bookkeeping or operator.name.startswith("sym_"):
-            return result
-        inputs, outputs = tensors_in(args), tensors_in([result])
-        effects.note(operator.name, inputs + outputs)
-        effects.written += operator.written(args, kwargs)
-        effects.random |= operator.is_random(args, kwargs)
-        shapes = [[tensor.shape for tensor in tensors] for tensors in (inputs, outputs)]
-        transposed = bool(operator.argument("transposed", args, kwargs))
-        effects.flops += aten.flops(operator.name, shapes[0], shapes[1], transposed)
-        if (
-            function.namespace == "planner"
-        ):  # the split head: one product, and one for each gradient
-            products = 1 + sum(output.numel() > 0 for output in outputs[1:3])
-            effects.flops += products * 2 * len(inputs[0]) * inputs[1].numel()
-        # Another library's operator may draw random numbers or keep state without saying so.
-        known = function.namespace in ("aten", "prims", "mkl", "mkldnn", "inductor", "planner")
-        effects.once |= not known or operator.argument("generator", args, kwargs) is not None
-        if known:
-            effects.probes.append(workspaces.Probe.of(function, args, kwargs))
-        return result
-
-
-class _Kernel:
-    """Stands in for a generated kernel, whose signature says what it writes."""
-
-    def __init__(self, name: str, source: str, reader: "Reader") -> None:
-        heads = _KERNEL_HEAD.findall(source)  # helper functions come first
-        own = (head for head in heads if head[0] == f"def {name}")
-        keyword, parameters = next(own, heads[-1] if heads else ("", ""))
-        self._name, self._reader = name, reader
-        self._parameters = [text.strip() for text in parameters.split(",")]
-        self._is_cpp = keyword.startswith("void")
-        mutated = re.search(r"'mutated_arg_names': \[([^]]*)\]", source)
-        self._mutated = mutated[1] if mutated else ""
-
-    def __call__(self, *args: Any, **_: Any) -> None:
-        effects = self._reader.listener.effects
-        effects.note(re.sub(r"_\d+$", "", self._name), tensors_in(args))
-        for at, argument in enumerate(args):
-            if isinstance(argument, torch.Tensor) and self._writes(at, argument):
-                effects.written.append(argument)
-
-    run = __call__
-
-    def _writes(self, at: int, argument: torch.Tensor) -> bool:
-        parameter = self._parameters[at] if at < len(self._parameters) else ""
-        if self._is_cpp:
-            return not parameter.startswith("const")
-        if parameter.startswith(("in_out_ptr", "out_ptr")) or f"'{parameter}'" in self._mutated:
-            return True
-        # A user's own Triton kernel does not say, so assume that it writes all that it may.
-        return not parameter.startswith(("in_ptr", "arg_")) and self._reader.may_write(argument)
-
-
 def _refusal(what: str) -> InputError:
     return InputError(f"planner.compile cannot plan {what}")
 
@@ -136,7 +41,7 @@ class Reader:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.gpu: int | None = None
-        self.listener = _Listener()
+        self.listener = Listener()
         self.values: dict[str, Value] = {}
         self.namespace: dict[str, Any] = {}  # what the steps' code refers to
         self.updates: dict[int, list[str]] = {}  # the inputs that a step writes, by its place
@@ -145,7 +50,6 @@ class Reader:
         self._probes: list[tuple[int, workspaces.Probe]] = []
         self._storages: list[_Storage] = []
         self._by_key: dict[int, tuple[int, Any]] = {}  # holding each storage keeps its key unique
-        self._read_only: set[int] = set()
 
     def new_value(self, value: Value) -> str:
         name = f"_v{len(self.values)}"
@@ -159,16 +63,11 @@ class Reader:
         return template, fake
 
     def render(self, template: Template) -> str:
-        if isinstance(template, tuple):
-            return f"({''.join(f'{self.render(part)}, ' for part in template)})"
-        return _STORAGE.sub(lambda found: self._storages[int(found[1])].value, template)
+        return _STORAGE.sub(lambda found: self._storages[int(found[1])].value, _text(template))
 
     def value_behind(self, fake: Any) -> str | None:
         storage = self._storage_of(fake) if isinstance(fake, torch.Tensor) else None
         return storage.value if storage else None
-
-    def may_write(self, tensor: torch.Tensor) -> bool:
-        return storage_key(tensor.untyped_storage()) not in self._read_only
 
     def read(
         self, code: Code, prefix: str, arguments: Sequence[tuple[Template, Any]]
@@ -187,7 +86,7 @@ class Reader:
         }
         self._fakes = {name: fake for name, (_, fake) in zip(names, arguments, strict=True)}
         self._stand_ins = {**code.namespace, **self._stand_ins_for(tree)}
-        self._read_only = {
+        self.listener.read_only = {
             storage_key(fake.untyped_storage())
             for at, (_, fake) in enumerate(arguments)
             if isinstance(fake, torch.Tensor) and at not in code.mutated
@@ -253,7 +152,7 @@ class Reader:
                 ):
                     texts = (n.value for n in ast.walk(node) if isinstance(n, ast.Constant))
                     source = max((text for text in texts if isinstance(text, str)), key=len)
-                    stand_ins[name] = _Kernel(name, source, self)
+                    stand_ins[name] = Kernel(name, source, self.listener)
         return stand_ins
 
     def _flattened(self, body: list[ast.stmt]) -> Iterator[ast.stmt]:
@@ -280,8 +179,8 @@ class Reader:
                         f"a graph with control flow or streams of its own: {quote(line)}"
                     )
 
-    def _run(self, node: ast.expr | ast.stmt, is_kernel_call: bool = False) -> tuple[Any, _Effects]:
-        self.listener.effects = effects = _Effects(is_kernel_call=is_kernel_call)
+    def _run(self, node: ast.expr | ast.stmt, is_kernel_call: bool = False) -> tuple[Any, Effects]:
+        self.listener.effects = effects = Effects(is_kernel_call=is_kernel_call)
         is_expression = isinstance(node, ast.expr)
         tree: Any = ast.Expression(node) if is_expression else ast.Module([node], [])  # type: ignore[arg-type, list-item]
         code = compile(tree, "<compiled graph>", "eval" if is_expression else "exec")
@@ -366,7 +265,7 @@ class Reader:
             )
 
     def _add_step(
-        self, text: str, effects: _Effects, result: Any, operands: dict[int, Template]
+        self, text: str, effects: Effects, result: Any, operands: dict[int, Template]
     ) -> Template:
         storages = self._storages_in(text)
         fresh = [storage for storage in storages if storage.allocation]
@@ -436,9 +335,9 @@ class Reader:
     def _allocate_unwritten(self, template: Template) -> None:
         for at in map(int, _STORAGE.findall(_text(template))):
             if self._storages[at].allocation:
-                self._add_step(f"_s{at}", _Effects("empty"), None, {})
+                self._add_step(f"_s{at}", Effects("empty"), None, {})
 
-    def _cost(self, effects: _Effects) -> int:
+    def _cost(self, effects: Effects) -> int:
         if self.device.type != "cpu":
             return estimate_ns(effects.flops, effects.moved_bytes)
         moving = effects.moved_bytes // _CPU_BYTES_PER_NS

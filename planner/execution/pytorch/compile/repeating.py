@@ -62,13 +62,15 @@ def build_program(compiled: Compiled, args: Sequence[Any], device: torch.device)
     # Autograd refuses a backward pass after a write to what it saved, and so can we. Nobody
     # expects that of any other input, unless it is a weight.
     trusted = {
-        name
-        for name, arg in zip(inputs, args, strict=True)
-        if name in checked
-        or isinstance(arg, torch.nn.Parameter)
-        or not isinstance(arg, torch.Tensor)
+        name for name, arg in zip(inputs, args, strict=True) if name in checked or _is_stable(arg)
     }
     return _repeatable(recorded, reader, set(inputs) - trusted | recorded.written)
+
+
+def _is_stable(arg: Any) -> bool:
+    if not isinstance(arg, torch.Tensor):
+        return True
+    return isinstance(arg, torch.nn.Parameter) or (arg.requires_grad and arg.is_leaf)
 
 
 def _sizes_of_symbols(compiled: Compiled, args: Sequence[Any]) -> dict[Any, Any]:
