@@ -13,7 +13,11 @@ import pytest
 from tests.support import cli
 from tests.support.corpus import ROOT
 
-PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("analysis/*.md"))]
+PAGES = [
+    *sorted(ROOT.glob("*.md")),
+    *sorted(ROOT.glob("docs/*.md")),
+    *sorted(ROOT.glob("analysis/*.md")),
+]
 COMMAND = re.compile(r"^(?:planner |python -m planner[ .])(.*)", re.MULTILINE)
 
 

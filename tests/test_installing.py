@@ -55,7 +55,17 @@ def test_the_main_job_runs(clone, tmp_path, source):
 def test_fit_and_the_html_report_run(clone, tmp_path, source):
     """The heavy libraries are borrowed from this environment, and the package is not."""
     target = f"git+file://{clone}" if source == "git" else next(clone.glob(source))
-    run(sys.executable, "-m", "pip", "install", "--no-deps", "--target", "site", target, cwd=tmp_path)
+    run(
+        sys.executable,
+        "-m",
+        "pip",
+        "install",
+        "--no-deps",
+        "--target",
+        "site",
+        target,
+        cwd=tmp_path,
+    )
     python = "env", f"PYTHONPATH={tmp_path / 'site'}", sys.executable
     where = run(*python, "-c", "import planner; print(planner.__file__)", cwd=tmp_path).stdout
     assert where.startswith(str(tmp_path))

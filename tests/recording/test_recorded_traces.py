@@ -22,7 +22,9 @@ def test_the_folder_holds_what_the_script_records():
     assert sum(file.stat().st_size for file in files) < 15e6
 
 
-@pytest.mark.parametrize("name", ["alexnet-train", "vgg-a-infer", "unet-train", "gpt-train", "lstm-train"])
+@pytest.mark.parametrize(
+    "name", ["alexnet-train", "vgg-a-infer", "unet-train", "gpt-train", "lstm-train"]
+)
 def test_fake_tensors_predict_the_recorded_peak(name):
     recorded = planner.load(FOLDER / f"{name}.json")
     # These were measured on a GPU, with or without their workspaces.

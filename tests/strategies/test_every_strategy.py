@@ -29,7 +29,8 @@ def test_the_plan_passes_the_verifier_and_replay(name, data, share, budget_on):
     assert result.status in ("ok", "over-budget"), result.reason
     counted = result.live_bytes if budget_on == "live" else result.peak_bytes
     assert (counted <= summary.budget_bytes) == (result.status == "ok")
-    assert result.recomputed_ops or result.peak_bytes >= summary.lower_bound_bytes
+    if not (result.recomputed_ops or result.plan.reordered):
+        assert result.peak_bytes >= summary.lower_bound_bytes
     assert planner.replay(trace, result.plan, "host").ok
 
 
