@@ -386,3 +386,12 @@ def test_cards_by_their_usual_names(written, card):
 def test_an_unknown_card_is_named():
     with pytest.raises(planner.InputError, match="unknown GPU 'rtx4091'; did you mean 'rtx4090'"):
         find_card("rtx4091")
+
+
+@pytest.mark.parametrize(
+    "last", ["torch.nn.GELU()", "torch.nn.Linear(8, 512)", "torch.nn.Softmax(1)"]
+)
+def test_the_copy_of_a_broadcast_gradient_is_counted_as_on_a_real_cpu(record, last):
+    model = f"model = torch.nn.Sequential(torch.nn.Linear(8, 8), {last})"
+    script = training(model, "model(torch.ones(2**14, 8)).sum()")
+    assert record(script).live_bytes == pytest.approx(record(script, fake=False).live_bytes, 0.02)

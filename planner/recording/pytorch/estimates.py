@@ -1,5 +1,6 @@
-"""The time and the workspace that a call would take on a GPU, from its shapes alone."""
+"""The time that a call would take on a GPU, and its workspace, from its shapes alone."""
 
+from collections.abc import Iterable
 from math import prod
 
 import torch
@@ -153,7 +154,30 @@ def workspace(call: Call) -> int:
     if name == "embedding_dense_backward":
         rows, (words, width) = prod(inputs[1].shape), call.outputs[0].shape
         return (rows // _ROWS_PER_PARTIAL_SUM + min(rows, words)) * width * 4
-    strided = [o for o in inputs if not is_contiguous(o.shape, o.strides)]
-    if any(word in name for word in _NEED_CONTIGUOUS):
-        return sum(prod(o.shape) * o.dtype.itemsize for o in strided)
-    return _transposed_bytes(call)
+    return _copied_bytes(call) + _transposed_bytes(call)
+
+
+def host_workspace(call: Call) -> int:
+    """The copies that PyTorch's CPU kernels make. What oneDNN takes besides is left out."""
+    if call.operator.name == "gelu_backward" and call.arguments.get("approximate") != "tanh":
+        return _strided_bytes(call.inputs[:1])  # oneDNN computes this one
+    return _copied_bytes(call)
+
+
+def _copied_bytes(call: Call) -> int:
+    """A kernel copies an operand whose layout it cannot read, such as the gradient of a sum."""
+    name = call.operator.name
+    if name in aten.MATRIX_PRODUCTS:
+        return _strided_bytes(o for o in call.inputs[-2:] if not _suits_blas(o))
+    return _strided_bytes(call.inputs) if any(word in name for word in _NEED_CONTIGUOUS) else 0
+
+
+def _suits_blas(operand: Operand) -> bool:
+    sides = zip(operand.shape[-2:], operand.strides[-2:], strict=True)
+    steps = sorted(stride for size, stride in sides if size > 1)
+    return len(steps) < 2 or steps[0] == 1
+
+
+def _strided_bytes(operands: Iterable[Operand]) -> int:
+    strided = (o for o in operands if not is_contiguous(o.shape, o.strides))
+    return sum(prod(o.shape) * o.dtype.itemsize for o in strided)

@@ -30,6 +30,9 @@ def finish(log: CallLog, name: str, wanted: torch.device | None, card: Card) -> 
         for call in calls:
             call.workspace = estimates.workspace(call)
         log.storages += cublas_workspaces(calls, device, card)
+    elif device.type == "cpu" and log.estimated:
+        for call in calls:
+            call.workspace = estimates.host_workspace(call)
     elif device.type == "cuda" and calls:
         log.storages += _unseen_memory(log, calls, device)
     return Trace(
