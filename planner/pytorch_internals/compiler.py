@@ -19,6 +19,7 @@ from torch._dynamo.backends.debugging import boxed_nop
 from torch._functorch.partitioners import default_partition
 from torch._guards import TracingContext
 from torch._inductor.codecache import PyCodeCache
+from torch._inductor.codegen.cpp import CppScheduling
 from torch._inductor.output_code import CompiledFxGraph
 from torch._inductor.utils import align_inputs_from_check_idxs
 from torch._subclasses import fake_tensor
@@ -174,6 +175,17 @@ def whole_graphs() -> Iterator[None]:
     warning = getattr(logging.Logger, "warning_once", None)  # which transformers adds
     ignored = config.ignore_logger_methods | ({warning} if warning else set())
     with config.patch(ignore_logger_methods=ignored, optimize_ddp=False):
+        yield
+
+
+@contextmanager
+def loops_ungrouped() -> Iterator[None]:
+    """On a CPU, Inductor puts loops in a row into one kernel, which holds all their buffers."""
+    tag = f"{torch.compiler.config.cache_key_tag} ungrouped"
+    with (
+        patch.object(CppScheduling, "MAX_FUSED_KERNEL_ARGS_NUM", 0),
+        torch.compiler.config.patch(cache_key_tag=tag),
+    ):
         yield
 
 

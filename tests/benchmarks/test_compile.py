@@ -1,16 +1,21 @@
 """`planner.compile` against compiled block checkpointing and `activation_memory_budget`."""
 
 from statistics import fmean
+from typing import NamedTuple
 
 import pytest
 
 pytest.importorskip("transformers")
+
+import torch
+from torch._inductor.utils import fresh_cache
 
 from tests.support.compiled_steps import OTHERS, Comparison
 from traces.workloads import RECIPES
 
 ACTIVATION_BUDGETS = (0.5, 0.2, 0.0)
 WITHIN = 1.02  # of a budget
+ON_A_CPU = [*RECIPES, *OTHERS]
 
 
 def _line(what, measured, plain):
@@ -63,16 +68,33 @@ def test_the_race_can_be_rehearsed_on_a_cpu(gates):
     assert "mlp below the lowest activation budget" not in missed  # the others are about time
 
 
+class Ratios(NamedTuple):
+    repeated_flops: float  # ours to checkpointing's, at its peak
+    compile_seconds: float  # ours to plain torch.compile's, both with empty caches
+
+
+@pytest.fixture(scope="module")
+def ratios():
+    # Inductor's first compile in a process also probes the C++ compiler.
+    torch.compile(torch.sin)(torch.ones(64, requires_grad=True)).sum().backward()
+    return {}
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [*RECIPES, *OTHERS])
-def test_on_a_cpu_it_repeats_less_than_checkpointing_at_its_memory(gates, name):
+@pytest.mark.parametrize("name", ON_A_CPU)
+def test_on_a_cpu_it_repeats_less_than_checkpointing_at_its_memory(gates, ratios, name):
     comparison = Comparison(name, "cpu", True, gates.size("inductor", "aot_eager"))
-    plain, theirs = comparison.plain(), comparison.plain(checkpointing=True)
-    ours, _ = gates.ours(lambda: comparison.planned(theirs.peak), rounds=1)
-    most, half = comparison.planned("80%"), comparison.planned("50%")
-    assert comparison.planned("1%") is None
-    least = comparison.planned(comparison.least_bytes)
-    gates.show(f"{name}: {plain.peak / 2**20:.2f} MiB")
+    with fresh_cache():
+        plain, theirs = comparison.plain(), comparison.plain(checkpointing=True)
+    with fresh_cache():
+        ours, _ = gates.ours(lambda: comparison.planned(theirs.peak), rounds=1)
+        most, half = comparison.planned("80%"), comparison.planned("50%")
+        assert comparison.planned("1%") is None
+        least = comparison.planned(comparison.least_bytes)
+    gates.show(
+        f"{name}: {plain.peak / 2**20:.2f} MiB; compiled in {plain.compile_seconds:.1f} s, "
+        f"and with planning in {ours.compile_seconds:.1f} s"
+    )
     shown = {
         "checkpointing": theirs,
         "at that peak": ours,
@@ -82,9 +104,22 @@ def test_on_a_cpu_it_repeats_less_than_checkpointing_at_its_memory(gates, name):
     }
     for what, measured in shown.items():
         gates.show(_line(what, measured, plain))
+    ratios[name] = Ratios(
+        (ours.flops - plain.flops) / (theirs.flops - plain.flops),
+        ours.compile_seconds / plain.compile_seconds,
+    )
 
     assert most.peak <= WITHIN * 0.8 * plain.peak
     assert half.peak <= WITHIN * 0.5 * plain.peak if half else least.peak > 0.5 * plain.peak
     assert least.peak <= WITHIN * comparison.least_bytes
     assert ours.peak <= WITHIN * theirs.peak
     assert ours.flops < theirs.flops
+
+
+@pytest.mark.slow
+def test_on_a_cpu_the_averages_hold(gates, ratios):
+    if not gates.enforced or len(ratios) < len(ON_A_CPU):
+        pytest.skip("it needs the figures of every model, with Inductor")
+    means, _ = gates.ours(lambda: Ratios(*map(fmean, zip(*ratios.values(), strict=True))), rounds=1)
+    gates.at_most("repeated FLOPs, against checkpointing's", means.repeated_flops, 0.5)
+    gates.at_most("compile time, against torch.compile's", means.compile_seconds, 1.2)

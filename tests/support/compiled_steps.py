@@ -162,9 +162,7 @@ class Comparison:
         with profile(record_shapes=True, with_flops=True) as profiler:
             both_passes()
         flops = sum(map(_flops, profiler.events()))
-        seconds = statistics.median(
-            self._time(training) for _ in range(9 if self._device == "cuda" else 1)
-        )
+        seconds = statistics.median(self._time(training) for _ in range(9))
         is_split = getattr(training.forward, "is_split", False)
         return Measured(highest, seconds, flops, compile_seconds, is_split)
 

@@ -186,3 +186,23 @@ def test_a_convolution_whose_workspace_is_the_floor_is_split():
 def test_bad_arguments_are_refused_at_once(arguments, message):
     with pytest.raises(planner.InputError, match=message):
         planner.compile(torch.sin, **arguments)
+
+
+@pytest.mark.slow
+def test_as_a_last_resort_inductor_runs_each_loop_alone_and_reads_the_input_again():
+    pytest.importorskip("transformers")
+    from traces.workloads import Training
+
+    job = Training("resnet50", "cpu", tiny=True)  # one kernel of its stem takes 87% of the peak
+    job.forward = torch.compile(job.model)
+    plain = run(job.model, lambda *_: job.loss(), *job.batch.values())
+    job.forward = planner.compile(job.model, "78%")
+    for _ in range(2):
+        measured = run(job.model, lambda *_: job.loss(), *job.batch.values())
+        assert_keeps_to(0.78 * plain.peak, measured)
+        assert_same_bits(measured, plain)
+    assert job.forward.plain_peak_bytes == pytest.approx(plain.peak, 0.02)
+    loss = job.loss()
+    job.batch["pixel_values"].add_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()

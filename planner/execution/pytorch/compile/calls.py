@@ -14,7 +14,7 @@ from planner.execution.pytorch.compile.ledger import Ledger, key_of
 from planner.execution.pytorch.compile.planning import Plans
 from planner.execution.pytorch.compile.program import Program
 from planner.execution.pytorch.compile.script import Script, on_host
-from planner.execution.pytorch.compile.session import Session, SplitWanted, Start
+from planner.execution.pytorch.compile.session import Session, Start
 from planner.execution.pytorch.compile.tensors import copy_of
 from planner.pytorch_internals.compiler import graph_is_retained, version_of
 
@@ -75,7 +75,8 @@ class Visit:
                 raise RuntimeError(
                     f"a tensor of shape {list(tensor.shape)} that the backward pass needs has been "
                     "modified by an inplace operation since the forward pass. Under "
-                    "planner.compile that goes for every weight, as steps are repeated"
+                    "planner.compile that goes for every weight, and at the tightest budgets for "
+                    "every input, as steps are repeated"
                 )
         self.call.finish(None)  # the compiled function may itself have called `backward`
         retained = None
@@ -133,7 +134,7 @@ class Call:
         if not (self.script or self.visits) and may_be_all and program.backward:
             self._plans = self.session.plans_for(self.ledger.preview(program, args))
             with suppress(BudgetError):  # a share may yet grow, if more graphs follow
-                self.script = self.session.adopt(self._plans, self.start).script
+                self._adopt(self._plans)
         self.ledger.before_graph(program, args)
         visit = Visit(self, program, args)
         self.visits.append(weakref.ref(visit))
@@ -193,12 +194,15 @@ class Call:
     def _expect(self, program: Program) -> None:
         self._plans = self.session.expected.get(program)
         if self._plans:
-            try:
-                self.script = self.session.adopt(self._plans, self.start).script
-            except BudgetError:
-                if not self.session.may_split or self.ledger.has_written:
-                    raise
-                raise SplitWanted from None
+            self._adopt(self._plans)
+
+    def _adopt(self, plans: Plans) -> None:
+        try:
+            self.script = self.session.adopt(plans, self.start).script
+        except BudgetError:
+            if not self.ledger.has_written:
+                self.session.try_other_kernels(plans, self.start)
+            raise
 
     def _is_expected(self, program: Program) -> bool:
         entries = self._plans.account.entries if self._plans else ()

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +15,7 @@ from planner.execution.pytorch.compile.calls import Call, Visit
 from planner.execution.pytorch.compile.holdings import main_device
 from planner.execution.pytorch.compile.program import Program
 from planner.execution.pytorch.compile.repeating import build_program
+from planner.execution.pytorch.compile.session import Kernels
 from planner.formats.loading import collector_paused
 from planner.pytorch_internals import compiler
 from planner.recording.pytorch.operators import tensors_in
@@ -44,11 +45,11 @@ class Backend:
     """Compiled kernels do not depend on the budget, so equal back ends share Dynamo's cache."""
 
     inner: compiler.Backend
-    splitting: bool
+    kernels: Kernels
     __name__ = "planner"
 
     def __hash__(self) -> int:
-        return hash(self.splitting)
+        return hash(self.kernels)
 
     def __call__(self, module: GraphModule, examples: list[Any]) -> Callable[..., Any]:
         may_be_all = not compiler.ends_at_break(module)
@@ -58,9 +59,10 @@ class Backend:
                 graph = _Graph(compiled, loss, may_be_all)
                 return compiled.forward.aligning(graph.forward), graph.backward
 
-            return compiler.compile_and_replace(self.inner, module, examples, replace)
+            with compiler.loops_ungrouped() if self.kernels.last_resort else nullcontext():
+                return compiler.compile_and_replace(self.inner, module, examples, replace)
 
-        if not self.splitting:
+        if not self.kernels.splitting:
             return compile_graph(head.find_loss(module))
         restore_logits = head.split(module, compiler.is_inductor(self.inner), _on_logits_used)
         return restore_logits(compile_graph(None))
@@ -144,7 +146,8 @@ class _Graph:
             if len(self._programs) >= _MOST_PROGRAMS:
                 del self._programs[next(iter(self._programs))]
             with collector_paused(), compiler.without_modes():
-                self._programs[key] = build_program(self._compiled, args, device)
+                rereading = call.session.kernels.last_resort
+                self._programs[key] = build_program(self._compiled, args, device, rereading)
         return self._programs[key]
 
 

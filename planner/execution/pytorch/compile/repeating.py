@@ -18,7 +18,9 @@ _COPIED_SHARE = 1 / 128  # of the bytes that the forward pass makes, for copies 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
-def build_program(compiled: Compiled, args: Sequence[Any], device: torch.device) -> Program:
+def build_program(
+    compiled: Compiled, args: Sequence[Any], device: torch.device, rereading: bool
+) -> Program:
     reader = Reader(device)
     with fake_mode(), torch.no_grad():
         bound = [reader.new_input(_fake_at(arg, {})) for arg in args]
@@ -64,7 +66,7 @@ def build_program(compiled: Compiled, args: Sequence[Any], device: torch.device)
     trusted = {
         name for name, arg in zip(inputs, args, strict=True) if name in checked or _is_stable(arg)
     }
-    return _repeatable(recorded, reader, set(inputs) - trusted | recorded.written)
+    return _repeatable(recorded, reader, set(inputs) - trusted | recorded.written, rereading)
 
 
 def _is_stable(arg: Any) -> bool:
@@ -99,10 +101,11 @@ def _fake_at(example: Any, sizes: dict[Any, Any]) -> Any:
     return torch.empty_strided(shape, strides, dtype=example.dtype, device=example.device)
 
 
-def _repeatable(recorded: Program, reader: Reader, changing: set[str]) -> Program:
+def _repeatable(recorded: Program, reader: Reader, changing: set[str], rereading: bool) -> Program:
     """A repeat reads a copy of each small input that may change, and draws from saved state.
 
-    A step that reads a large such input runs once.
+    A step that reads a large such input runs once, unless `rereading`. A write to that input
+    before the backward pass is then an error, as it is for a weight.
     """
     made = recorded.bytes_of(name for step in recorded.forward for name in step.makes)
     copied, total = set(), 0
@@ -110,6 +113,8 @@ def _repeatable(recorded: Program, reader: Reader, changing: set[str]) -> Progra
         total += reader.values[name].size
         if total <= made * _COPIED_SHARE:
             copied.add(name)
+    if rereading:
+        changing = copied | recorded.written
 
     forward: list[Step] = []
     copies: dict[str, str] = {}  # of each input as it is now

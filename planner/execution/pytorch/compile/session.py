@@ -4,7 +4,7 @@ import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
@@ -23,8 +23,16 @@ _DEAR_OVERHEAD = 0.10
 _LARGE_LOGITS, _LEAST_LOGITS = 0.10, 0.02  # of the plain peak: to save time, and to fit at all
 
 
-class SplitWanted(Exception):  # noqa: N818
-    """The call is to start again, with its loss head split."""
+class Kernels(NamedTuple):
+    """How a call is compiled. Each change costs another compile, so it is made only at need."""
+
+    splitting: bool = False  # the loss head
+    # Each of Inductor's loops for a CPU is a kernel of its own, and may read a large input again.
+    last_resort: bool = False
+
+
+class Restart(Exception):  # noqa: N818
+    """The call is to start again, with the session's new kernels."""
 
 
 @dataclass(frozen=True)
@@ -57,7 +65,8 @@ class Session:
         if isinstance(optimizer, type):  # the caller has none yet, as with Trainer
             hook = register_optimizer_step_post_hook(partial(_note_step, weakref.ref(self)))
             weakref.finalize(self, hook.remove)
-        self.splitting = bool(split)
+        self.kernels = Kernels(splitting=bool(split))
+        self.uses_inductor = False
         self._chooses_split, self._splits_convolutions = split is None, split is not False
         self._variants: dict[Program, Program] = {}
         self.loss_is_apart = False  # a graph break that splitting avoids comes before the loss
@@ -72,16 +81,20 @@ class Session:
         self._state_bytes: int | None = None
         self._highest_plain = 0
         self._saw_loss = self._can_do_unsplit = False
-        self._unsplit: tuple[int, int] | None = None  # a plain peak and cost from before the split
-        self._scales = 1.0, 1.0  # from the split call's plain peak and cost to the unsplit one's
-
-    @property
-    def may_split(self) -> bool:
-        return self._chooses_split and self._saw_loss and not self.splitting
+        self._before_restart: tuple[float, float] | None = None  # the plain peak and cost
+        self._scales = 1.0, 1.0  # from those of these kernels to those of torch.compile's own
 
     @property
     def may_restart(self) -> bool:
-        return self._chooses_split and not self.splitting
+        return self._may_split or self._has_last_resort
+
+    @property
+    def _may_split(self) -> bool:
+        return self._chooses_split and not self.kernels.splitting
+
+    @property
+    def _has_last_resort(self) -> bool:
+        return self.uses_inductor and self._device.type == "cpu" and not self.kernels.last_resort
 
     @property
     def tolerance(self) -> int:
@@ -169,8 +182,8 @@ class Session:
     def consider_split(
         self, start: Start, ledger: Ledger, program: Program, args: Sequence[Any], logits_bytes: int
     ) -> None:
-        """Raises SplitWanted, before the graph runs, if its logits are in the way."""
-        if not self._chooses_split or self.splitting or not program.backward:
+        """Raises Restart, before the graph runs, if its logits are in the way."""
+        if not self._may_split or not program.backward:
             return
         is_share = self._budget is not None and self._budget.is_share
         if not logits_bytes and (is_share or not self.loss_is_apart):
@@ -189,8 +202,14 @@ class Session:
                 or plans.best(room).added_cost <= _DEAR_OVERHEAD * plain.cost
             )
         if not serves:
-            self._unsplit = plain.live_bytes, plain.cost
-            raise SplitWanted
+            self._restart(self.kernels._replace(splitting=True), plans, start)
+
+    def try_other_kernels(self, plans: Plans, start: Start) -> None:
+        """For a call that cannot fit. Raises Restart if there are any that may."""
+        if self._may_split and self._saw_loss:
+            self._restart(self.kernels._replace(splitting=True), plans, start)
+        if self._has_last_resort:
+            self._restart(self.kernels._replace(last_resort=True), plans, start)
 
     def note_step(self, optimizer: torch.optim.Optimizer) -> None:
         """The first optimizer to step on the weights takes the place of its class."""
@@ -202,14 +221,19 @@ class Session:
     def stop_splitting(self) -> None:
         """The caller needs the logits, so a split would only make them twice."""
         if self._can_do_unsplit:
-            self.splitting = self._chooses_split = False
-            self._scales = 1.0, 1.0
+            self.kernels, self._chooses_split, self._scales = Kernels(), False, (1.0, 1.0)
+
+    def _restart(self, kernels: Kernels, plans: Plans, start: Start) -> NoReturn:
+        plain, scales = plans.plain(start.accumulating), self._scales
+        self._before_restart = plain.live_bytes * scales[0], plain.cost * scales[1]
+        self.kernels = kernels
+        raise Restart
 
     def _plain_bytes(self, plans: Plans, start: Start) -> int:
         plain = plans.plain(start.accumulating)
-        if self._unsplit and self.splitting:
-            self._scales = self._unsplit[0] / plain.live_bytes, self._unsplit[1] / plain.cost
-            self._unsplit = None
+        if self._before_restart:
+            (peak, cost), self._before_restart = self._before_restart, None
+            self._scales = peak / plain.live_bytes, cost / plain.cost
         return start.held + int(plain.live_bytes * self._scales[0])
 
     def _state_to_come(

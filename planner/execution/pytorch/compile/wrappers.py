@@ -4,7 +4,8 @@ import copy
 import functools
 import warnings
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
+from itertools import product, starmap
 from types import MethodType
 from typing import Any
 
@@ -17,7 +18,7 @@ from planner.core.units import format_bytes
 from planner.execution.pytorch.compile.calls import Call
 from planner.execution.pytorch.compile.graphs import Backend, activated, active_call
 from planner.execution.pytorch.compile.ledger import Ledger
-from planner.execution.pytorch.compile.session import Outcome, Session, SplitWanted
+from planner.execution.pytorch.compile.session import Kernels, Outcome, Restart, Session
 from planner.execution.pytorch.compile.tensors import random_state, set_random_state
 from planner.pytorch_internals import compiler
 
@@ -43,11 +44,12 @@ class PlannedFunction:
             warnings.warn("planner.compile runs the kernels without CUDA graphs", stacklevel=4)
         for setting in ("cpp_wrapper", "fx_wrapper", "memory_planning", "allow_buffer_reuse"):
             compiler.turn_off(inner, setting)
+        session.uses_inductor = compiler.is_inductor(inner)
         self._compiled = {
-            splitting: torch.compile(
-                function, backend=Backend(inner, splitting), options=for_dynamo or None, **options
+            kernels: torch.compile(
+                function, backend=Backend(inner, kernels), options=for_dynamo or None, **options
             )
-            for splitting in (False, True)
+            for kernels in starmap(Kernels, product((False, True), repeat=2))
         }
         self.owner: Any = None  # the module that stands for the one whose method this is
 
@@ -55,23 +57,21 @@ class PlannedFunction:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         session = self._session
         if active_call() or not torch.is_grad_enabled():  # part of a larger call, or inference
-            return self._compiled[False](*args, **kwargs)
+            return self._compiled[Kernels()](*args, **kwargs)
         session.roots = self.owner, self.function
         start = session.start(args, kwargs)
         devices = {torch.device("cpu"), start.device} if session.may_restart else ()
         states = {device: random_state(device).numpy().copy() for device in devices}
-        try:
-            return self._run(Call(session, start, Ledger(start.device)), args, kwargs)
-        except SplitWanted:
-            session.splitting = True
-        for device, state in states.items():
-            set_random_state(torch.from_numpy(state), device)
-        return self._run(Call(session, start, Ledger(start.device)), args, kwargs)
+        while True:
+            with suppress(Restart):
+                return self._run(Call(session, start, Ledger(start.device)), args, kwargs)
+            for device, state in states.items():
+                set_random_state(torch.from_numpy(state), device)
 
     def _run(self, call: Call, args: Any, kwargs: Any) -> Any:
-        splitting = self._session.splitting
-        with activated(call), compiler.whole_graphs() if splitting else nullcontext():
-            result = self._compiled[splitting](*args, **kwargs)
+        kernels = self._session.kernels
+        with activated(call), compiler.whole_graphs() if kernels.splitting else nullcontext():
+            result = self._compiled[kernels](*args, **kwargs)
             call = active_call() or call
         call.finish(result)
         return result
