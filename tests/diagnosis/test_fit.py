@@ -221,3 +221,10 @@ def test_what_it_cannot_model_is_refused_by_name(fields, options, cause):
 def test_a_missing_config_is_not_looked_for_on_the_hub():
     result = run("fit", "./missing", "--gpu", "h100")
     assert (result.status, "no such file" in result.stderr.lower()) == (2, True)
+
+
+def test_it_says_when_four_bits_leave_the_experts_out():
+    mixture = {"model_type": "mixtral", "architectures": ["MixtralForCausalLM"]}
+    options = "--gpu", "h100", "--length", 16, "--4bit", "--inference"
+    assert "unquantized" in run("fit", saved(**mixture), *options).stderr
+    assert "unquantized" not in run("fit", saved(), *options).stderr

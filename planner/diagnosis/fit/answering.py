@@ -101,6 +101,10 @@ def answer(
         _size_with_alternative(trials, setup)
         remedies, largest = _remedies(trials, setup, notes.setdefault)
         trace = trials.trace(setup) if with_trace else None
+        if setup.four_bit and trials.has_stacked_experts():
+            notes.setdefault(
+                "bitsandbytes leaves experts that are stored as one tensor unquantized"
+            )
     notes.pop(MADE_UP, None)  # initializers ask about random weights, which changes no size
     return Answer(
         architecture,

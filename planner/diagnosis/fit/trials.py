@@ -54,6 +54,10 @@ class Trials:
         layers = self._model.module.base_model.modules()
         return any(isinstance(layer, bitsandbytes.LINEAR_LAYERS) for layer in layers)
 
+    def has_stacked_experts(self) -> bool:
+        weights = self._model.module.named_parameters()
+        return any(weight.dim() == 3 and "expert" in name for name, weight in weights)
+
     def size(self, setup: Setup) -> Sizing:
         if setup not in self.sizings:
             self.prepare(setup)
