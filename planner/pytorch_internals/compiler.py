@@ -184,7 +184,7 @@ def loops_ungrouped() -> Iterator[None]:
     tag = f"{torch.compiler.config.cache_key_tag} ungrouped"
     with (
         patch.object(CppScheduling, "MAX_FUSED_KERNEL_ARGS_NUM", 0),
-        torch.compiler.config.patch(cache_key_tag=tag),
+        patch.object(torch.compiler.config, "cache_key_tag", tag),
     ):
         yield
 

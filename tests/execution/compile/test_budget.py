@@ -206,3 +206,20 @@ def test_as_a_last_resort_inductor_runs_each_loop_alone_and_reads_the_input_agai
     job.batch["pixel_values"].add_(1)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+def test_a_kernel_that_cannot_be_tried_on_fake_types_still_gets_room():
+    """Fake tensors give batch norm's saved statistics the wrong type under a CPU's autocast."""
+    model = torch.nn.Sequential(
+        torch.nn.Conv2d(3, 16, 1), torch.nn.BatchNorm2d(16), torch.nn.ReLU()
+    )
+    x = torch.randn(8, 3, 32, 32).contiguous(memory_format=torch.channels_last)
+
+    @torch.autocast("cpu", torch.bfloat16)
+    def loss(x):
+        return model(x).sum()
+
+    with pytest.raises(planner.BudgetError) as raised:
+        planner.compile(loss, 1, **CHEAP)(x)
+    least = raised.value.least_bytes
+    assert_keeps_to(least, run(model, planner.compile(loss, least, **CHEAP), x))

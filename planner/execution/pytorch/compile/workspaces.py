@@ -9,6 +9,7 @@ import torch
 from planner.execution.pytorch.compile.tensors import drawing_from, random_state, span_length
 from planner.pytorch_internals.compiler import tree_map
 from planner.pytorch_internals.dispatch import is_profiling, with_temporary_bytes
+from planner.recording.pytorch.operators import tensors_in
 
 # On zeros these would fail a check on the device, after which a GPU is unusable.
 _CHECK_THEIR_DATA = ("assert", "multinomial", "repeat_interleave", "cholesky")
@@ -80,5 +81,6 @@ def _workspace(probe: Probe, device: torch.device) -> int:
         return with_temporary_bytes(run, device.type == "cuda")[1]
     except torch.OutOfMemoryError:
         raise
-    except (RuntimeError, IndexError):  # such as a division of integers by those zeros
-        return 0
+    except (RuntimeError, IndexError):
+        # It refuses zeros, or a type that its fake inputs had wrong. Allow for a copy of one.
+        return max((t.nbytes for t in tensors_in([*args, *kwargs.values()])), default=0)
