@@ -241,3 +241,25 @@ def test_sizes_that_depend_on_data_run_between_graphs_or_are_refused():
     torch.compiler.reset()
     with pytest.raises(planner.InputError, match="depend on data"):
         planner.compile(model, "60%", fullgraph=True, **CHEAP)(x)
+
+
+def with_wide_eager_code(activation):
+    wide = nn.Sequential(nn.Linear(WIDTH, 16 * WIDTH), activation, nn.Linear(16 * WIDTH, WIDTH))
+    wide.forward = torch.compiler.disable(wide.forward)
+    model = Stack(depth=8, between=wide)
+    return model, run(model, torch.compile(model, **CHEAP), rows()).peak
+
+
+def test_eager_code_with_simple_gradients_takes_no_more_room_than_it_needs():
+    model, plain = with_wide_eager_code(nn.Tanh())
+    planned = planner.compile(model, "80%", **CHEAP)
+    for _ in range(2):
+        assert_keeps_to(0.8 * plain, run(model, planned, rows()))
+
+
+def test_the_room_left_for_a_gradients_formula_does_not_inflate_a_share():
+    model, plain = with_wide_eager_code(nn.Softsign())
+    planned = planner.compile(model, "1GiB", **CHEAP)
+    measured = run(model, planned, rows())
+    assert_keeps_to(planned.peak_bytes, measured)
+    assert planned.plain_peak_bytes <= plain

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from planner.core import aten
 from planner.execution.pytorch.compile.program import Program
 from planner.execution.pytorch.compile.tensors import allocated_bytes
 from planner.pytorch_internals.compiler import EagerMode, is_tracing, tree_leaves
@@ -21,6 +22,10 @@ from planner.pytorch_internals.dispatch import (
     storage_key,
 )
 from planner.recording.pytorch.operators import dense_parts, describe, tensors_in
+
+_ONE_KERNEL_BACKWARD = aten.MATRIX_PRODUCTS.union(
+    ["add", "clone", "_to_copy", "relu", "gelu", "silu", "tanh", "sigmoid", "native_dropout"]
+)
 
 
 @dataclass(frozen=True)
@@ -36,7 +41,8 @@ class Shared:
 
 class Eager(NamedTuple):
     peak: int = 0  # of the shared storages
-    largest_operands: int = 0  # of one operator
+    largest_operands: int = 0  # of one operator, whose gradients are as large
+    backward_bytes: int = 0  # those gradients, with room for temporaries
     weights: int = 0  # bytes of the leaves that get a gradient from this stage
 
 
@@ -114,7 +120,7 @@ class Ledger(EagerMode):  # type: ignore[no-untyped-call]
             inputs = []
         elif operator and (operator.is_view or operator.is_bookkeeping):
             return result
-        self._note_eager(inputs, plain_tensors([result]))
+        self._note_eager(operator.name if operator else "", inputs, plain_tensors([result]))
         return result
 
     def before_writing(self, tensors: Sequence[torch.Tensor]) -> None:
@@ -186,9 +192,11 @@ class Ledger(EagerMode):  # type: ignore[no-untyped-call]
                     self._older[key] = arg
         return names
 
-    def _note_eager(self, inputs: list[torch.Tensor], outputs: list[torch.Tensor]) -> None:
+    def _note_eager(
+        self, name: str, inputs: list[torch.Tensor], outputs: list[torch.Tensor]
+    ) -> None:
         self._bury()
-        peak, largest, weights = self._eager[-1]
+        peak, largest, backward, weights = self._eager[-1]
         trains = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)
         for tensor in inputs:
             if (key := key_of(tensor)) in self._live:
@@ -207,8 +215,9 @@ class Ledger(EagerMode):  # type: ignore[no-untyped-call]
                 self._shared[at] = replace(self._shared[at], first_eager_use=self._stage)
         if trains:
             operands = [t for t in inputs if t.requires_grad] + outputs
-            largest = max(largest, sum(t.nbytes for t in operands if t.device == self.device))
-        self._eager[-1] = Eager(max(peak, self._live_bytes), largest, weights)
+            size = sum(t.nbytes for t in operands if t.device == self.device)
+            largest, backward = max(largest, size), max(backward, _backward_factor(name) * size)
+        self._eager[-1] = Eager(max(peak, self._live_bytes), largest, backward, weights)
 
     def _add(self, tensor: torch.Tensor, size: int, stage: int) -> int:
         storage = tensor.untyped_storage()
@@ -227,6 +236,12 @@ class Ledger(EagerMode):  # type: ignore[no-untyped-call]
 
 
 never_compile(Ledger.__torch_dispatch__)
+
+
+def _backward_factor(name: str) -> int:
+    """Eager code is not seen in the backward pass. A gradient that is one kernel needs the bytes
+    of the operator's operands, and a formula of several is taken to need twice that."""
+    return 1 if name in _ONE_KERNEL_BACKWARD else 2
 
 
 def key_of(tensor: torch.Tensor) -> int:

@@ -19,7 +19,7 @@ _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 def build_program(
-    compiled: Compiled, args: Sequence[Any], device: torch.device, rereading: bool
+    compiled: Compiled, args: Sequence[Any], device: torch.device, rereading: bool = False
 ) -> Program:
     reader = Reader(device)
     with fake_mode(), torch.no_grad():

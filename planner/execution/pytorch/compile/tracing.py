@@ -9,10 +9,6 @@ from planner.execution.pytorch.compile.ledger import Account
 from planner.execution.pytorch.compile.program import Program, Step
 from planner.pytorch_internals.compiler import FREES_TANGENTS
 
-# Eager code is not seen in the backward pass. An operator's gradient is taken to need this many
-# times the bytes of the operator's own operands.
-_EAGER_BACKWARD_FACTOR = 2
-
 
 class Work(NamedTuple):
     """What an operator of the trace stands for."""
@@ -162,7 +158,9 @@ class _Builder:
         for stage, size in counted.items():
             eager, op = self._account.eager[stage // 2], self._forward_end[stage]
             self._hold(f"eager{stage}", eager.peak - size, "workspace", op, op)
-            op, need = self._backward[stage][0], _EAGER_BACKWARD_FACTOR * eager.largest_operands
+            # A share of the plain peak must not grow with the room that a plan leaves to be safe.
+            need = eager.largest_operands if self._plain else eager.backward_bytes
+            op = self._backward[stage][0]
             self._hold(f"eager{stage}.backward", need, "workspace", op, op)
             last = op if self._accumulating else None
             self._hold(f"eager{stage}.gradients", eager.weights, "parameter-gradient", op, last)
