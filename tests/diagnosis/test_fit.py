@@ -81,6 +81,13 @@ def test_a_type_in_the_config_changes_nothing():
     assert sizing(saved(torch_dtype="float32")) == sizing(saved(dtype="float16")) == plain
 
 
+@pytest.mark.parametrize("infinity", [float("inf"), {"__float__": "Infinity"}])
+def test_a_config_may_hold_infinity_as_either_version_of_transformers_saves_it(infinity):
+    fields = {"model_type": "Mamba2", "architectures": None, "num_heads": 32}
+    found = read_architecture(saved(**fields, time_step_limit=[0.0, infinity]), None)
+    assert (found.name, found.config.time_step_limit[1]) == ("Mamba2ForCausalLM", float("inf"))
+
+
 def test_a_tied_head_counts_once_and_every_expert_counts():
     def weights(**fields):
         return sizing(saved(**fields)).largest["weights"]

@@ -1,5 +1,6 @@
 """Reading a model's config.json, and finding its class in `transformers` itself."""
 
+import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -101,16 +102,23 @@ def _choose_head(fields: dict[str, Any], model_type: str, task: str | None) -> t
     raise InputError(f"fit cannot model {wanted}; {hint}")
 
 
+def _as_float(fields: dict[str, Any]) -> Any:
+    """transformers 4 saves an infinite limit as `Infinity`, and version 5 as an object."""
+    return float(str(fields["__float__"])) if fields.keys() == {"__float__"} else fields
+
+
 def _parse(data: bytes, task: str | None) -> Architecture:
     try:
-        fields = msgspec.json.decode(data, type=dict[str, Any])
+        fields = msgspec.convert(json.loads(data, object_hook=_as_float), dict[str, Any])
         msgspec.convert(fields.get("architectures"), list[str] | None)
-    except msgspec.MsgspecError as error:
+    except (ValueError, RecursionError) as error:
         raise InputError(f"it is not a model's config: {error}") from None
     model_type = fields.get("model_type")
     if not isinstance(model_type, str):
         hint = "; for an adapter, give its base model and --lora" if "peft_type" in fields else ""
         raise InputError(f"it is not a model's config: it has no model_type{hint}")
+    if model_type not in CONFIG_MAPPING:
+        model_type = fields["model_type"] = model_type.strip().lower()
     if model_type not in CONFIG_MAPPING or model_type.startswith("timm"):
         raise InputError(
             f"fit cannot model {quote(model_type)}: transformers {transformers.__version__} has no "
