@@ -178,3 +178,8 @@ def test_language_models_get_below_their_logits(name, budget, most):
     split = apply_passes(trace, ["split"], budget)
     figures = planner.verify(split, planner.solve(split, "joint", budget))
     assert (split.cost + figures.recompute_cost) / trace.cost - 1 < most
+
+
+def test_nothing_is_split_where_recomputation_alone_is_cheaper():
+    """A quick search makes the split of BERT's MLPs look better than it is, this near its floor."""
+    assert "split" not in apply_passes(bundled("bert"), ["split"], "28%").source

@@ -16,11 +16,10 @@ from planner.passes.splitting.chains import Chain, find_chains, forget_shape_rea
 from planner.passes.splitting.ordering import split_chains
 
 _PART_COUNTS = (2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128, 256)  # of the chain that needs most
-_QUICK_EFFORT = 0.01
+_QUICK_EFFORT, _CAREFUL_EFFORT = 0.01, 0.3
 _PACKING_ROOM = 0.99  # of the budget, since an arena is a little larger than its live bytes
 # More parts must save this share of the step's time or, where no plan is in sight, of its memory.
 _WORTH_TIME, _WORTH_MEMORY = 0.01, 0.03
-_NOISE = 0.1  # of the overhead that a quick search finds, which a gain must also exceed
 _PATIENCE = 2  # counts in a row that bring no such gain
 
 
@@ -55,16 +54,26 @@ def split(trace: Trace, budget: BudgetLike | None = None) -> Trace:
         return trace
     for candidate in _candidates(trace, chains):
         new = _standing(candidate, limit)
-        worth = _WORTH_MEMORY * standing.amount
-        if standing.fits:
-            worth = _WORTH_TIME * recorded.cost + _NOISE * (standing.amount - trace.cost)
+        worth = _WORTH_TIME * recorded.cost if standing.fits else _WORTH_MEMORY * standing.amount
         if new.fits > standing.fits or (
             new.fits == standing.fits and new.amount < standing.amount - worth
         ):
             best, standing, misses = candidate, new, 0
         elif (misses := misses + 1) == _PATIENCE + (limit is not None and not standing.fits):
             break
-    return best
+    return best if best is trace or limit is None or _pays(best, trace, limit) else trace
+
+
+def _pays(parted: Trace, whole: Trace, budget: int) -> bool:
+    """A quick search does worst near a floor, which flatters a split, so look once more.
+
+    A near tie goes to the split, whose smaller buffers pack more easily.
+    """
+    without = _standing(whole, budget, _CAREFUL_EFFORT)
+    if not without.fits:
+        return True
+    with_it = _standing(parted, budget, _CAREFUL_EFFORT)
+    return with_it.fits and with_it.amount < without.amount + _WORTH_TIME * whole.cost
 
 
 def in_parts(trace: Trace, count: int) -> Trace:
@@ -99,7 +108,7 @@ def _split(draft: Draft, counts: list[tuple[Chain, int]]) -> Trace:
     return replace(draft.finished(), source=source)
 
 
-def _standing(trace: Trace, budget: int | None) -> _Standing:
+def _standing(trace: Trace, budget: int | None, effort: float = _QUICK_EFFORT) -> _Standing:
     scheduler = Scheduler(trace, trace.alignment)
     floor, unplanned = scheduler.floor()[0], trace.lower_bound_bytes()
     if budget is None:
@@ -109,7 +118,7 @@ def _standing(trace: Trace, budget: int | None) -> _Standing:
     aim = int(budget * _PACKING_ROOM)
     if floor > aim:
         return _Standing(False, floor + unplanned)
-    steps = scheduler.remat(aim, [], _QUICK_EFFORT, 0, 0)
+    steps = scheduler.remat(aim, [], effort, 0, 0)
     peak = lifetimes.peak(trace, steps, trace.alignment, False) + trace.external_bytes(
         trace.alignment
     )
