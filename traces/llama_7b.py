@@ -1,4 +1,4 @@
-"""An ordinary training script for Llama 2 7B. It needs some 100 GiB, unless recorded with --fake:
+"""An ordinary training script for Llama 2 7B. It needs some 90 GiB, unless recorded with --fake:
 
 planner record traces/llama_7b.py -o llama.json --fake --skip 1 --steps 1
 """

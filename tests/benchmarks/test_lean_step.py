@@ -175,11 +175,12 @@ def test_llama_7b_is_recorded_and_planned(gates, tmp_path):
     subprocess.run([*command, "--skip", "1", "--steps", "1"], check=True, env=without_gpu)
     recording = time.perf_counter() - began
     trace = planner.load(path)
-    plan, planning = gates.ours(lambda: planner.solve(trace, "remat", "60GiB"), rounds=1)
+    # CUDA's default AdamW holds five copies of the weights at once, which is 62.6 GiB.
+    plan, planning = gates.ours(lambda: planner.solve(trace, "remat", "64GiB"), rounds=1)
 
     assert trace.live_bytes > 4 * 2 * 6.7e9  # weights, gradients and two moments, in 16 bits
     overhead = planner.verify(trace, plan).recompute_cost / trace.cost
     gates.show(
         f"Llama 7B: {len(trace.ops)} operators, {format_bytes(trace.live_bytes)}, recorded in "
-        f"{format_seconds(recording)}; 60 GiB at {overhead:.1%} in {format_seconds(planning)}"
+        f"{format_seconds(recording)}; 64 GiB at {overhead:.1%} in {format_seconds(planning)}"
     )
