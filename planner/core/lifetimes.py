@@ -1,11 +1,11 @@
 """From a schedule to the blocks that a packer places, and from their offsets to a plan."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from planner._native import lifetimes
-from planner.core.columns import NONE, Column
+from planner.core.columns import NONE, Column, constant
 from planner.core.plan import Plan
 from planner.core.schedule import Schedule, ScheduleLike, is_reordered, transfer_table
 from planner.core.trace import Trace
@@ -56,7 +56,16 @@ class Lifetimes:
             trace, self.schedule, alignment, as_recorded, table
         )
         self.buffer, self.start, self.end, self.block = copies
-        self.blocks = Blocks(*blocks)
+        self.blocks = self._without_repeated_columns(Blocks(*blocks))
+
+    def _without_repeated_columns(self, blocks: Blocks) -> Blocks:
+        """They would be held while the packer runs, which is when a process peaks."""
+        rows = len(blocks)
+        if rows == len(self.buffer):  # nothing is written in place, so each copy is a block
+            blocks = replace(blocks, start=self.start, end=self.end)
+        if not blocks.constrained:
+            blocks = replace(blocks, offset=constant(NONE, rows), alignment=constant(1, rows))
+        return blocks
 
     def per_block(self, per_buffer: Column) -> Column:
         """For each block, the highest value among its buffers."""

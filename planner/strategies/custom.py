@@ -84,7 +84,7 @@ class _Runner:
         wanted = inspect.signature(self.function).parameters
         # Offered by name, so that a function asks only for what it uses.
         offers: dict[str, Callable[[], Any]] = {
-            "blocks": lambda: Lifetimes(request.trace, request.alignment).blocks,
+            "blocks": lambda: lifetimes.blocks.select(np.arange(len(lifetimes.blocks))),  # a copy
             "alignment": lambda: request.alignment,
             "budget": lambda: target_bytes(request) if request.trace.ops else request.budget,
         }

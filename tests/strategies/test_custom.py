@@ -88,6 +88,16 @@ def test_a_function_cannot_change_the_trace_for_others():
     assert (report["mine"].status, report.lower_bound_bytes) == ("invalid", 5632)
 
 
+def test_a_function_may_write_in_the_blocks_that_it_is_given():
+    def scribbler(trace, blocks):
+        blocks.start[:] = blocks.end[:] = 0
+        blocks.offset[:] = [0, 1024, 5120]
+        return blocks.offset
+
+    report = result_of(scribbler)
+    assert (report["mine"].status, report["mine"].peak_bytes) == ("ok", 5632)
+
+
 def test_an_entry_point(tmp_path, monkeypatch):
     (tmp_path / "their_package.py").write_text("def apart(trace): return [0, 10**4, 10**5]")
     (info := tmp_path / "theirs-1.dist-info").mkdir()
