@@ -44,8 +44,17 @@ def is_reordered(steps: Column) -> bool:
     return bool((np.diff(np.maximum.accumulate(steps), prepend=-1) > 1).any())
 
 
+class _FromTable(tuple[Transfer, ...]):
+    """Transfers that keep their table, since a search hands them back to compiled code often."""
+
+    table: Column
+    ids: Sequence[str]
+
+
 def transfer_table(transfers: Sequence[Transfer], ids: Sequence[str]) -> Column:
     """The transfers for compiled code: rows of buffer, direction, start and end."""
+    if isinstance(transfers, _FromTable) and transfers.ids is ids:
+        return transfers.table
     row_of = {name: row for row, name in enumerate(ids)} if transfers else {}
     rows = []
     for name, to, start, end in transfers:
@@ -60,4 +69,6 @@ def transfer_table(transfers: Sequence[Transfer], ids: Sequence[str]) -> Column:
 def transfers_in(table: Column, ids: Sequence[str]) -> tuple[Transfer, ...]:
     """The reverse of `transfer_table`."""
     rows = table.reshape(-1, len(Transfer._fields)).tolist()
-    return tuple(Transfer(ids[row], DIRECTIONS[to], start, end) for row, to, start, end in rows)
+    transfers = _FromTable(Transfer(ids[row], DIRECTIONS[to], *span) for row, to, *span in rows)
+    transfers.table, transfers.ids = column(table), ids
+    return transfers

@@ -1,6 +1,7 @@
 """Reordered first runs and transfers, in the verifier, the replay and the file."""
 
 import json
+import pickle
 from collections import Counter
 from dataclasses import asdict, replace
 from random import Random
@@ -10,7 +11,7 @@ import pytest
 import planner
 from planner import InputError, InvalidPlanError
 from planner.core.columns import column
-from planner.core.schedule import Schedule, Transfer
+from planner.core.schedule import Schedule, Transfer, transfer_table, transfers_in
 from planner.execution.replay.replaying import try_replay
 from planner.formats import plan_file
 from tests.support import plans, reordering
@@ -181,3 +182,12 @@ def test_transfers_need_the_speed_of_the_link(tmp_path):
 def test_a_csv_file_refuses_what_it_cannot_hold():
     with pytest.raises(InputError, match="cannot follow this plan, which copies buffers"):
         plan_file.encode_csv(*offloading())
+
+
+def test_transfers_read_from_a_table_follow_their_names_into_another_trace():
+    ids, table = ("a", "b"), [1, 0, 2, 3, 1, 1, 5, 6]
+    transfers = transfers_in(column(table), ids)
+    assert transfers == (Transfer("b", "host", 2, 3), Transfer("b", "device", 5, 6))
+    assert transfer_table(transfers, ids).tolist() == table
+    assert transfer_table(transfers, ("b", "a")).tolist() == [0, 0, 2, 3, 0, 1, 5, 6]
+    assert transfer_table(pickle.loads(pickle.dumps(transfers)), ids).tolist() == table
