@@ -1,6 +1,8 @@
 """Plan GPU memory from real allocation traces, and prove the plan by replaying it."""
 
+from importlib import import_module as _import_module
 from pkgutil import extend_path
+from typing import TYPE_CHECKING
 
 # After `pip install .`, Python started in the checkout finds this folder, which has no binaries.
 __path__ = extend_path(__path__, __name__)
@@ -16,7 +18,6 @@ from planner.core.lifetimes import Blocks
 from planner.core.plan import Plan
 from planner.core.trace import Trace
 from planner.core.verify import verify
-from planner.diagnosis.advice import advise
 from planner.execution.cupy_allocator import PlanDepartureWarning, PlannedAllocator
 from planner.execution.lean_step import optimize
 from planner.execution.pytorch.compile import compile
@@ -29,12 +30,32 @@ from planner.passes import BatchModel, apply_passes
 from planner.recording.cupy_tape import CupyTape
 from planner.recording.pytorch.tape import Tape
 from planner.report.batch_search import largest_batch
-from planner.report.diagnoses import diff, explain, tune
 from planner.report.evaluation import evaluate
 from planner.report.outcomes import Report
 from planner.report.sweeping import sweep
 from planner.strategies.registry import strategy
 from planner.strategies.solving import solve
+
+# These are loaded at their first use, so that a program that only plans starts sooner.
+_DEFERRED = {
+    "advise": "planner.diagnosis.advice",
+    "diff": "planner.report.diagnoses",
+    "explain": "planner.report.diagnoses",
+    "tune": "planner.report.diagnoses",
+}
+if TYPE_CHECKING:
+    from planner.diagnosis.advice import advise
+    from planner.report.diagnoses import diff, explain, tune
+else:
+
+    def __getattr__(name: str) -> object:
+        if name not in _DEFERRED:
+            raise AttributeError(f"module 'planner' has no attribute {name!r}")
+        return getattr(_import_module(_DEFERRED[name]), name)
+
+    def __dir__() -> list[str]:
+        return [*globals(), *_DEFERRED]
+
 
 __all__ = [
     "BatchModel",

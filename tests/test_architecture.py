@@ -55,6 +55,12 @@ def test_no_public_name_is_also_a_submodule():
     assert submodules.isdisjoint(planner.__all__)
 
 
+def test_every_public_name_is_there_and_listed():
+    assert all(callable(getattr(planner, name)) for name in planner.__all__)
+    assert set(planner.__all__) <= set(dir(planner))
+    assert not hasattr(planner, "explian")
+
+
 def test_every_public_name_is_documented():
     manual = (ROOT / "docs/api.md").read_text()
     assert [name for name in planner.__all__ if f"`{name}" not in manual] == []

@@ -1,8 +1,10 @@
 """Gathers the commands, and turns errors into messages and exit statuses."""
 
 import gc
+import importlib
 import io
 import os
+import pkgutil
 import signal
 import sys
 import traceback
@@ -12,6 +14,7 @@ from typing import Annotated, Any
 
 import typer
 
+from planner import cli
 from planner.cli import console
 from planner.cli.command import Command
 from planner.core import progress
@@ -104,6 +107,16 @@ def main(arguments: Sequence[str] | None = None) -> None:
     sys.exit(_status_of(lambda: _run(sys.argv[1:] if arguments is None else list(arguments))))
 
 
+def _commands_for(arguments: list[str]) -> list[Command]:
+    """Loading every command would take a tenth of a short run, so a named one is loaded alone."""
+    modules = {found.name for found in pkgutil.iter_modules(cli.__path__)}
+    if arguments and arguments[0] in modules:
+        module = importlib.import_module(f"planner.cli.{arguments[0]}")
+        if hasattr(module, "COMMAND"):
+            return [module.COMMAND]
+    return list(defined_in("planner.cli", Command))
+
+
 def _run(arguments: list[str]) -> None:
     app = typer.Typer(
         help="Plan GPU memory from allocation traces, and prove the plan by replaying it.",
@@ -114,6 +127,6 @@ def _run(arguments: list[str]) -> None:
         context_settings={"help_option_names": ["-h", "--help"]},
     )
     app.callback()(_common_options)
-    for command in defined_in("planner.cli", Command):
+    for command in _commands_for(arguments):
         app.command(command.name)(_with_exit_status(command.run))
     app(arguments, prog_name="planner")

@@ -5,6 +5,7 @@ from typer import Argument
 from planner.cli import console, options
 from planner.cli.command import Command
 from planner.diagnosis.difference import find_difference
+from planner.diagnosis.explaining import load_any_state
 from planner.report.render.difference import describe
 
 
@@ -17,7 +18,7 @@ def diff(
     html: options.Html = None,
 ) -> None:
     """Show why the peak changed between two recordings, by source line, module and kind."""
-    before, after = (options.load_with_notes(p, device, final_state=True) for p in (first, second))
+    before, after = (options.load_with_notes(p, device, load_any_state) for p in (first, second))
     options.check_outputs(html)
     found = find_difference(before, after)
 

@@ -5,7 +5,7 @@ from typer import Option
 from planner.cli import console, options
 from planner.cli.command import Command
 from planner.cli.paths import file_stems
-from planner.diagnosis.explaining import find_explanation, heap_at
+from planner.diagnosis.explaining import find_explanation, heap_at, load_any_state
 from planner.report.render.explanation import describe, moment
 
 
@@ -28,7 +28,7 @@ def explain(
     plot_format: options.PlotFormat = options.ImageFormat.png,
 ) -> None:
     """Show what holds the memory at an OOM or at the peak, and what would help."""
-    trace = options.load_with_notes(path, device, final_state=True)
+    trace = options.load_with_notes(path, device, load_any_state)
     options.check_outputs(html)
     found = find_explanation(trace, at, capacity, top)
 

@@ -1,5 +1,6 @@
 """Options that several commands share."""
 
+from collections.abc import Callable
 from enum import StrEnum
 from os.path import expanduser
 from pathlib import Path
@@ -10,7 +11,6 @@ from typer import Argument, Option
 from planner.cli import console
 from planner.core.errors import InputError, quote, suggest
 from planner.core.trace import Trace
-from planner.diagnosis.explaining import load_any_state
 from planner.formats.files import protect
 from planner.formats.loading import load
 from planner.formats.outputs import check_output
@@ -100,9 +100,10 @@ def check_outputs(*paths: str | None) -> None:
         check_output(path)
 
 
-def load_with_notes(path: str, device: str | None = None, final_state: bool = False) -> Trace:
-    """With `final_state`, a snapshot without a usable history is not refused."""
-    trace = (load_any_state if final_state else load)(path, device)
+def load_with_notes(
+    path: str, device: str | None = None, read: Callable[[str, str | None], Trace] = load
+) -> Trace:
+    trace = read(path, device)
     for note in trace.notes:
         console.note(f"{path}: {note}")
     return trace
