@@ -16,7 +16,12 @@ bool fit_in_order(const Instance& instance, const Order& order, Offsets& offsets
   for (i32 box = 0; box < instance.count(); ++box) {
     if (offsets[box] != kNone) occupancy.take(instance.boxes[box], offsets[box]);
   }
-  for (i32 box : order) {
+  for (std::size_t next = 0; next < order.size(); ++next) {
+    const i32 box = order[next];
+    if (next + 3 < order.size()) {
+      __builtin_prefetch(&instance.boxes[order[next + 3]]);
+      occupancy.prefetch(instance.boxes[order[next + 1]], instance.boxes[order[next + 2]]);
+    }
     if (offsets[box] != kNone) continue;
     if (meter.past(limit)) return false;
     offsets[box] = occupancy.lowest_gap(instance.boxes[box], instance.rule(box).alignment, 0);

@@ -2,12 +2,22 @@
 
 #include <algorithm>
 
+#include "core/large.hpp"
+
 namespace planner::packing {
 namespace {
 
-// The first range that ends above `address`. It is usually near, so the steps start small.
+constexpr i32 kCachedNodes = 4096;  // the top of the tree, which every box visits
+
+void fetch(const void* address) {
+  __builtin_prefetch(address);
+  asm volatile("");  // or GCC removes the callers, as having no effect
+}
+
+// The first range that ends above `address`. Most often there is none, or it is near.
 template <class Iterator>
 Iterator first_ending_above(Iterator first, Iterator stop, i64 address) {
+  if (first == stop || stop[-1].to <= address) return stop;
   i64 step = 1;
   for (; step < stop - first && first[step - 1].to <= address; step *= 4) first += step;
   return std::partition_point(first, first + std::min<i64>(step, stop - first),
@@ -16,12 +26,6 @@ Iterator first_ending_above(Iterator first, Iterator stop, i64 address) {
 
 }  // namespace
 
-Occupancy::Occupancy(const Instance& instance, Meter& meter)
-    : meter_(meter), leaves_(instance.columns), nodes_(2 * leaves_) {
-  const std::vector<i64> loads = instance.loads();
-  peak_column_ = static_cast<i32>(std::ranges::max_element(loads) - loads.begin());
-}
-
 template <class Visit>
 void Occupancy::each_covering_node(const Box& box, Visit visit) const {
   for (i32 left = leaves_ + box.start, right = leaves_ + box.end; left < right;
@@ -29,6 +33,18 @@ void Occupancy::each_covering_node(const Box& box, Visit visit) const {
     if (left & 1) visit(left++);
     if (right & 1) visit(--right);
   }
+}
+
+Occupancy::Occupancy(const Instance& instance, Meter& meter)
+    : meter_(meter),
+      leaves_(instance.columns),
+      nodes_(large_vector<Node>(2 * leaves_)),
+      covers_some_box_(2 * leaves_) {
+  for (const Box& box : instance.boxes) {
+    each_covering_node(box, [this](i32 node) { covers_some_box_[node] = true; });
+  }
+  const std::vector<i64> loads = instance.loads();
+  peak_column_ = static_cast<i32>(std::ranges::max_element(loads) - loads.begin());
 }
 
 // Returns false if all of the range was there already.
@@ -54,7 +70,26 @@ void Occupancy::take(const Box& box, i64 offset) {
   if (covers_peak(box)) add(at_peak_, range);
   each_covering_node(box, [&](i32 node) {
     if (node < leaves_) add(nodes_[node].throughout, range);
-    while (node > 0 && add(nodes_[node].sometime, range)) node /= 2;
+    while (node > 0 && (!covers_some_box_[node] || add(nodes_[node].sometime, range))) node /= 2;
+  });
+}
+
+void Occupancy::prefetch(const Box& sooner, const Box& later) const {
+  const auto near_ends = [this](const Box& box, auto visit) {
+    for (i32 leaf : {leaves_ + box.start, leaves_ + box.end - 1}) {
+      for (i32 node = leaf; node > kCachedNodes; node /= 2) {
+        visit(nodes_[node]);
+        visit(nodes_[node ^ 1]);
+      }
+    }
+  };
+  near_ends(later, [](const Node& node) { fetch(&node); });
+  near_ends(sooner, [](const Node& node) {
+    for (const Ranges* ranges : {&node.throughout, &node.sometime}) {
+      if (ranges->empty()) continue;
+      fetch(&ranges->front());
+      fetch(&ranges->back());
+    }
   });
 }
 

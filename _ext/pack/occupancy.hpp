@@ -17,6 +17,10 @@ class Occupancy {
   i64 lowest_gap(const Box& box, i64 alignment, i64 from);
   void take(const Box& box, i64 offset);
 
+  // Boxes in order of size jump about a tree that outgrows the cache. Given boxes that are due
+  // soon, this fetches the nodes of the later one and the ranges of the sooner.
+  void prefetch(const Box& sooner, const Box& later) const;
+
  private:
   struct Range {
     i64 from, to;
@@ -41,6 +45,7 @@ class Occupancy {
   Meter& meter_;
   i32 leaves_;
   std::vector<Node> nodes_;
+  std::vector<bool> covers_some_box_;  // if not, no query reads the node's `sometime`
   // The boxes that are live at the peak interleave across many nodes, but together they are
   // nearly solid. One list of them lets a query clear them all in a few steps.
   i32 peak_column_;
