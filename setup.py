@@ -16,7 +16,7 @@ NATIVE = Path("_ext")
 INCLUDE_DIRS = [NATIVE, Path("planner/execution/replay/kernels")]
 OBJECTS = Path("build/objects")
 # Fused multiply-adds would make floating-point scores, and so plans, differ between machines.
-FLAGS = ["-std=c++20", "-O2", "-g0", "-fvisibility=hidden", "-ffp-contract=off", "-Wall", "-Wextra"]
+FLAGS = ["-std=c++20", "-O3", "-g0", "-fvisibility=hidden", "-ffp-contract=off", "-Wall", "-Wextra"]
 EXTRA_FLAGS = os.environ.get("PLANNER_CXXFLAGS", "").split()
 
 

@@ -75,7 +75,11 @@ std::vector<int> Timeline::steps() const {
   return steps;
 }
 
-i64 Timeline::peak() const { return std::ranges::max(windows_, {}, &Window::peak).peak(); }
+i64 Timeline::peak() const {
+  i64 highest = windows_[0].peak();
+  for (const Window& window : windows_) highest = std::max(highest, window.peak());
+  return highest;
+}
 
 int Timeline::index_in_window(int run) const {
   const auto& members = members_[window_of(run)];
@@ -93,12 +97,6 @@ int Timeline::predecessor(int run) const {
   if (run == members_[0].front()) return run;
   const int w = window_of(run), index = index_in_window(run);
   return index ? members_[w][index - 1] : members_[w - 1].back();
-}
-
-int Timeline::events_before(int storage, int run) const {
-  const auto& events = events_[storage];
-  const auto order = [&](const Event& event) { return runs_[event.run].order; };
-  return std::ranges::lower_bound(events, runs_[run].order, {}, order) - events.begin();
 }
 
 void Timeline::spread_orders(int window) {
@@ -289,8 +287,10 @@ double Timeline::overflow(int window, i64 room, i64 toll) {
   double squares = 0;
   for (int id : members_[window]) {
     const Run& run = runs_[id];
-    const double over = (run.rise - room + toll) * ((run.rise > room) & run.present);
-    squares += over * over;
+    if (run.rise > room && run.present) {
+      const double over = run.rise - room + toll;
+      squares += over * over;
+    }
     room -= run.net;
   }
   work += 10 + 3 * std::ssize(members_[window]) / 2;

@@ -6,6 +6,7 @@
 // windows that it touches.
 #pragma once
 
+#include <algorithm>
 #include <vector>
 
 #include "recompute/storage_graph.hpp"
@@ -91,6 +92,7 @@ class Timeline {
 
  private:
   static constexpr int kRankBits = 40;
+  static constexpr std::size_t kFewEvents = 8;  // counting them beats a search's branches
 
   struct Edit {
     enum { kInserted, kErased, kMoved } kind;
@@ -133,6 +135,13 @@ class Timeline {
   int first_touched_ = 0, last_touched_ = kNone;
   i64 cost_change_ = 0;
 };
+
+inline int Timeline::events_before(int storage, int run) const {
+  const auto& events = events_[storage];
+  const auto is_before = [&](const Event& event) { return precedes(event.run, run); };
+  if (events.size() <= kFewEvents) return std::ranges::count_if(events, is_before);
+  return std::ranges::partition_point(events, is_before) - events.begin();
+}
 
 void Timeline::measure(auto changed) {
   i64 shift = 0;
