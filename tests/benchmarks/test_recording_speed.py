@@ -1,14 +1,12 @@
 """How true a recording's costs are on a GPU, and how soon `fit` answers."""
 
 import json
-import resource
-import subprocess
-import sys
 
 import pytest
 import torch
 
 import planner
+from tests.support.processes import measured_python
 from traces.workloads import RECIPES, Training, decoder
 
 
@@ -57,9 +55,9 @@ def test_fit_answers(gates, tmp_path, size, question):
     config = LLAMAS[size] | {"model_type": "llama", "tie_word_embeddings": False}
     config["num_hidden_layers"] = gates.size(config["num_hidden_layers"], 1)
     (tmp_path / "config.json").write_text(json.dumps(config))
-    command = [sys.executable, "-m", "planner", "fit", tmp_path, "--json", *question.split()]
-    done, seconds = gates.ours(lambda: subprocess.run(command, capture_output=True), rounds=1)
-    answer = json.loads(done.stdout)
+    command = ["-m", "planner", "fit", tmp_path, "--json", *question.split()]
+    (lines, memory), seconds = gates.ours(lambda: measured_python(*command, check=False), rounds=1)
+    answer = json.loads("\n".join(lines))
     assert answer["fits"] or answer["remedies"]
-    memory = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 2**20
-    gates.show(f"fit, Llama {size} {question}: {seconds:.1f} s; largest process {memory:.1f} GiB")
+    largest = f"largest process {memory / 2**30:.1f} GiB"
+    gates.show(f"fit, Llama {size} {question}: {seconds:.1f} s; {largest}")
