@@ -15,8 +15,9 @@ from setuptools.command.build_ext import build_ext
 NATIVE = Path("_ext")
 INCLUDE_DIRS = [NATIVE, Path("planner/execution/replay/kernels")]
 OBJECTS = Path("build/objects")
+FLAGS = ["-std=c++20", "-O3", "-fno-math-errno", "-g0", "-fvisibility=hidden", "-Wall", "-Wextra"]
 # Fused multiply-adds would make floating-point scores, and so plans, differ between machines.
-FLAGS = ["-std=c++20", "-O3", "-g0", "-fvisibility=hidden", "-ffp-contract=off", "-Wall", "-Wextra"]
+FLAGS += ["-ffp-contract=off"]
 EXTRA_FLAGS = os.environ.get("PLANNER_CXXFLAGS", "").split()
 
 

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
-#include <utility>
+#include <span>
 
 namespace planner {
 namespace {
@@ -47,24 +47,30 @@ Moves::Moves(const StorageGraph& graph, Timeline& timeline, const Pressure& pres
       pressure_(pressure),
       random_(random),
       editor_(graph, timeline, pressure, random),
-      evictable_(storages_by_size(graph, true)) {}
+      evictable_(storages_by_size(graph, true)) {
+  for (int storage : evictable_) {
+    if (tickets_.empty() || tickets_.back().storage != storage) tickets_.push_back({storage, 0});
+    ++tickets_.back().count;
+  }
+}
 
 void Moves::aim_at(int run) {
   aimed_.clear();
   if (run == kNone) return;
-  const auto is_held = [&](int storage) {
-    timeline_.work += kLookWork;
-    const auto& events = timeline_.events(storage);
-    if (timeline_.precedes(run, events.front().run) || timeline_.precedes(events.back().run, run))
-      return false;
-    const auto& next = events[timeline_.events_before(storage, run)];
-    return !next.writes() || next.run == run;
-  };
-  int previous = kNone;
-  bool held = false;
-  for (int storage : evictable_) {
-    if (std::exchange(previous, storage) != storage) held = is_held(storage);
-    if (held) aimed_.push_back(storage);
+  // This pass has no branch, so that its many cache misses overlap.
+  std::vector<Tickets> spanning(tickets_.size());
+  std::size_t found = 0;
+  for (const Tickets& tickets : tickets_) {
+    const auto& events = timeline_.events(tickets.storage);
+    spanning[found] = tickets;
+    found +=
+        !timeline_.precedes(run, events.front().run) & !timeline_.precedes(events.back().run, run);
+  }
+  timeline_.work += kLookWork * std::ssize(tickets_);
+  for (const auto [storage, count] : std::span(spanning).first(found)) {
+    const auto& next = timeline_.events(storage)[timeline_.events_before(storage, run)];
+    if (next.writes() && next.run != run) continue;
+    for (int left = count; left--;) aimed_.push_back(storage);
   }
 }
 

@@ -45,6 +45,10 @@ class Moves {
   Random& random_;
   Editor editor_;
   std::vector<int> evictable_, aimed_;  // storages; the large ones appear many times
+  struct Tickets {
+    int storage, count;
+  };
+  std::vector<Tickets> tickets_;  // how often each storage is in `evictable_`
 };
 
 }  // namespace planner
