@@ -194,14 +194,25 @@ def test_as_a_last_resort_inductor_runs_each_loop_alone_and_reads_the_input_agai
     from traces.workloads import Training
 
     job = Training("resnet50", "cpu", tiny=True)  # one kernel of its stem takes 87% of the peak
+
+    def step():
+        return run(job.model, lambda *_: job.loss(), *job.batch.values())
+
     job.forward = torch.compile(job.model)
-    plain = run(job.model, lambda *_: job.loss(), *job.batch.values())
+    plain = step()
+
     job.forward = planner.compile(job.model, "78%")
     for _ in range(2):
-        measured = run(job.model, lambda *_: job.loss(), *job.batch.values())
-        assert_keeps_to(0.78 * plain.peak, measured)
-        assert_same_bits(measured, plain)
+        assert_keeps_to(0.78 * plain.peak, step())
     assert job.forward.plain_peak_bytes == pytest.approx(plain.peak, 0.02)
+
+    # Some processors reach 78% by splitting a convolution, which changes the bits.
+    job.forward = planner.compile(job.model, 1, split=False)
+    with pytest.raises(planner.BudgetError) as raised:
+        step()
+    job.forward = planner.compile(job.model, raised.value.least_bytes, split=False)
+    for _ in range(2):
+        assert_same_bits(step(), plain)
     loss = job.loss()
     job.batch["pixel_values"].add_(1)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
