@@ -118,7 +118,7 @@ void Link::summarise(Queue& queue) {
   for (int& node : nodes) {
     auto& copies = queue.windows[node];
     std::ranges::sort(copies, {}, [&](const Copy& copy) {
-      return std::pair(timeline_[copy.anchor].order, copy.storage);
+      return std::pair(timeline_.order(copy.anchor), copy.storage);
     });
     Backlog all;
     for (const Copy& copy : copies) all = all.then(copy.backlog);

@@ -16,6 +16,7 @@ Timeline::Timeline(const StorageGraph& graph, const std::vector<int>& steps)
     : graph_(graph),
       lists_touched_(graph.may_reorder || std::ssize(graph.ops) > graph.finish() + 1),
       runs_(graph.finish() + 1),
+      orders_(runs_.size()),
       events_(graph.storages.size()),
       view_costs_(graph.storages.size(), kNone),
       view_seen_(graph.ops.size(), kNone),
@@ -31,7 +32,7 @@ Timeline::Timeline(const StorageGraph& graph, const std::vector<int>& steps)
   std::vector<char> started(graph.finish() + 1);
   for (int op : steps) {
     const int run = op <= graph.finish() && !started[op] ? op : runs_.size();
-    if (is_repeat(run)) runs_.emplace_back();
+    if (is_repeat(run)) new_run();
     runs_[run].op = op;
     runs_[run].stage = stage;
     members_[stage / stages_per_window].push_back(run);
@@ -83,8 +84,8 @@ i64 Timeline::peak() const {
 
 int Timeline::index_in_window(int run) const {
   const auto& members = members_[window_of(run)];
-  const auto order = [&](int member) { return runs_[member].order; };
-  return std::ranges::lower_bound(members, runs_[run].order, {}, order) - members.begin();
+  const auto order = [&](int member) { return orders_[member]; };
+  return std::ranges::lower_bound(members, orders_[run], {}, order) - members.begin();
 }
 
 int Timeline::successor(int run) const {
@@ -102,13 +103,14 @@ int Timeline::predecessor(int run) const {
 void Timeline::spread_orders(int window) {
   const u64 gap = (u64{1} << kRankBits) / (members_[window].size() + 1);
   u64 order = static_cast<u64>(window) << kRankBits;
-  for (int run : members_[window]) runs_[run].order = order += gap;
+  for (int run : members_[window]) orders_[run] = order += gap;
   work += std::ssize(members_[window]);
 }
 
 int Timeline::new_run() {
   if (unused_runs_.empty()) {
     runs_.emplace_back();
+    orders_.emplace_back();
     return runs_.size() - 1;
   }
   const int run = unused_runs_.back();
@@ -119,9 +121,9 @@ int Timeline::new_run() {
 void Timeline::place(int run, int before) {
   const int w = window_of(before), index = index_in_window(before);
   auto& members = members_[w];
-  const u64 low = index ? runs_[members[index - 1]].order : static_cast<u64>(w) << kRankBits;
-  const u64 gap = runs_[before].order - low;
-  runs_[run].order = low + gap / 4;
+  const u64 low = index ? orders_[members[index - 1]] : static_cast<u64>(w) << kRankBits;
+  const u64 gap = orders_[before] - low;
+  orders_[run] = low + gap / 4;
   runs_[run].clock = runs_[before].clock;
   runs_[run].stage = runs_[before].stage;
   members.insert(members.begin() + index, run);
@@ -132,7 +134,7 @@ void Timeline::place(int run, int before) {
 
 void Timeline::hand_over_place(int from, int to) {
   members_[window_of(from)][index_in_window(from)] = to;
-  runs_[to].order = runs_[from].order;
+  orders_[to] = orders_[from];
   runs_[to].clock = runs_[from].clock;
   runs_[to].stage = runs_[from].stage;
   work += kEventWork;
@@ -248,9 +250,8 @@ i64 Timeline::view_cost(int storage) {
   i64 cost = 0;
   u64 written = 0;
   for (const Event& event : events_[storage]) {
-    if (event.writes()) ++copies_seen_, written = runs_[event.run].order;
-    for (int v = event.view;
-         v != kNone && runs_[v].order < written && view_seen_[v] != copies_seen_;
+    if (event.writes()) ++copies_seen_, written = orders_[event.run];
+    for (int v = event.view; v != kNone && orders_[v] < written && view_seen_[v] != copies_seen_;
          v = graph_.ops[v].parent_view) {
       view_seen_[v] = copies_seen_;
       cost += graph_.ops[v].cost;

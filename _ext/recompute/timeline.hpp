@@ -19,7 +19,6 @@ class Timeline {
   struct Run {
     i64 rise = 0;   // the load while it runs, less the load before it
     i64 net = 0;    // the load after it, less the load before it
-    u64 order = 0;  // rises along the schedule; the high bits are the window
     i64 clock = 0;  // when it starts, as of `set_clocks`; if placed since, when its successor does
     int op = 0,
         stage = 0;     // the stage counts first runs before it, in the order that it began with
@@ -46,8 +45,10 @@ class Timeline {
 
   const Run& operator[](int run) const { return runs_[run]; }
   bool is_repeat(int run) const { return run > graph_.finish(); }
-  bool precedes(int a, int b) const { return runs_[a].order < runs_[b].order; }
-  int window_of(int run) const { return runs_[run].order >> kRankBits; }
+  // It rises along the schedule, and its high bits are the window.
+  u64 order(int run) const { return orders_[run]; }
+  bool precedes(int a, int b) const { return orders_[a] < orders_[b]; }
+  int window_of(int run) const { return orders_[run] >> kRankBits; }
   int first_run_of_stage(int stage) const { return first_runs_[stage]; }
   // Whether the operator may be repeated just before a run.
   bool can_repeat(int op, int before) const {
@@ -121,6 +122,7 @@ class Timeline {
   const StorageGraph& graph_;
   const bool lists_touched_;
   std::vector<Run> runs_;
+  std::vector<u64> orders_;  // apart from the runs, since most of a search only compares these
   std::vector<int> unused_runs_, repeats_, first_runs_, touched_;
   std::vector<std::vector<Event>> events_;
   std::vector<std::vector<int>> members_;  // of each window; an erased run stays until the commit
