@@ -1,6 +1,7 @@
 import gc
 import os
 from typing import Annotated
+from unittest.mock import patch
 
 from typer import Argument, Option
 
@@ -28,8 +29,6 @@ def _card_and_capacity(gpu: str) -> tuple[Card, int]:
 
 
 def _load_libraries() -> None:
-    from unittest.mock import patch  # it is slow to import, and every command loads this file
-
     gc.disable()  # their objects all stay, and looking for cycles among them takes a second
     try:
         with patch.dict(os.environ, USE_HUB_KERNELS="NO"):
