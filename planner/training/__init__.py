@@ -1,0 +1,1 @@
+"""Training a PyTorch model inside a memory budget."""
