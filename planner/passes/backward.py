@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
+from planner.core.costs import card_of, fused_kernel_ns
 from planner.core.errors import InputError, quote, suggest
 from planner.core.records import BufferRecord, OpRecord
-from planner.core.roofline import estimate_ns
 from planner.core.trace import Trace
 from planner.passes.editing import Draft, only_views
 from planner.passes.layouts import element_bytes, elements, span_bytes
@@ -198,7 +198,7 @@ class _Walk:
         if target in self._accumulating:
             self._draft.buffers[total].overwrites = earlier
         self._accumulating.add(target)
-        cost = estimate_ns(0, 3 * self._sizes[target])
+        cost = fused_kernel_ns(3 * self._sizes[target], 0, card_of(self._draft.trace))
         inputs = list(dict.fromkeys([earlier, gradient]))
         self._draft.ops.append(OpRecord("accumulate", inputs, [total], cost, elementwise=True))
 

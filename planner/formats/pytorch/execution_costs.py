@@ -11,8 +11,8 @@ from typing import NamedTuple
 import msgspec
 
 from planner.core import aten
+from planner.core.costs import imported_operator_ns
 from planner.core.errors import InputError
-from planner.core.roofline import estimate_ns
 from planner.formats.devices import HOST
 from planner.formats.files import InputFile, naming_file
 from planner.formats.pytorch import kineto
@@ -60,7 +60,7 @@ def _estimate(call: Call) -> int:
     if not call.created and not call.written:
         return 0
     moved = sum(o.tensor.elements * o.tensor.element_bytes for o in call.inputs + call.outputs)
-    return estimate_ns(sum(map(_flops, call.node.walk())), moved)
+    return imported_operator_ns(sum(map(_flops, call.node.walk())), moved)
 
 
 def _flops(node: Node) -> int:

@@ -9,14 +9,12 @@ from msgspec.structs import replace
 
 from planner.core import rowwise
 from planner.core.builder import is_contiguous
+from planner.core.costs import LAUNCH_NS, card_of, fused_kernel_ns
 from planner.core.records import BufferRecord, OpRecord
-from planner.core.roofline import estimate_ns
 from planner.core.rowwise import Axes, Cut
 from planner.passes.editing import Draft, arguments_of
 from planner.passes.layouts import element_bytes, elements, span_bytes, strides_of
 from planner.passes.splitting.chains import Chain, results_of, spans_storage
-
-_LAUNCH_NS = estimate_ns(0, 0)
 
 
 class Parts:
@@ -53,6 +51,9 @@ class Parts:
                     self._finish_sum(op, name)
         return self._ops
 
+    def _copying_ns(self, moved_bytes: int) -> int:
+        return fused_kernel_ns(moved_bytes, 0, card_of(self._draft.trace))
+
     def _write_part(self, op: OpRecord, cut: Cut, part: int) -> None:
         draft, share = self._draft, self._bounds[part + 1] - self._bounds[part]
         named, results = arguments_of(op), results_of(draft, op)
@@ -64,7 +65,7 @@ class Parts:
         )
         new = replace(op, name=op.name.removesuffix("_"), inputs=inputs, outputs=[], saves=[])
         new.arguments = dict(op.arguments or {})
-        new.cost = max(ceil(op.cost * share), estimate_ns(0, whole) - _LAUNCH_NS) + _LAUNCH_NS
+        new.cost = max(ceil(op.cost * share), self._copying_ns(whole) - LAUNCH_NS) + LAUNCH_NS
         if is_loss(op) and not cut.outputs[0]:
             new.arguments["reduction"] = rowwise.SUM
         elif op.name == "mean" and not cut.outputs[0]:
@@ -104,7 +105,7 @@ class Parts:
             op.name, made.overwrites = "addmm_", earlier
             op.arguments = {"self": {"input": len(op.inputs)}, "mat1": left, "mat2": right}
             op.inputs.append(earlier)
-            op.cost += estimate_ns(0, 2 * (made.size or 0)) - _LAUNCH_NS
+            op.cost += self._copying_ns(2 * (made.size or 0)) - LAUNCH_NS
         else:
             total = self._new(made, f"{made.id}.sum")
             total.overwrites, self._sums[name] = earlier, total.id
@@ -158,7 +159,7 @@ class Parts:
             view.shape = (draft.extent(part) // element_bytes(result),)
             flat.append(draft.add(view))
         arguments = {"tensors": [{"input": at} for at in range(len(flat))]}
-        cost = estimate_ns(0, 2 * (result.size or 0))
+        cost = self._copying_ns(2 * (result.size or 0))
         self._ops.append(_beside(op, "cat", flat, name, cost, arguments))
 
     def _add(self, beside: OpRecord, name: str, result: BufferRecord, /, **given: Any) -> None:
@@ -166,7 +167,7 @@ class Parts:
             value for key, value in given.items() if isinstance(value, str) and key != "dtype"
         ]
         arguments = {k: {"input": inputs.index(v)} if v in inputs else v for k, v in given.items()}
-        cost = estimate_ns(0, sum(map(self._draft.extent, [*inputs, result.id])))
+        cost = self._copying_ns(sum(map(self._draft.extent, [*inputs, result.id])))
         self._ops.append(_beside(beside, name, inputs, result.id, cost, arguments))
 
     def _new(self, like: BufferRecord, wish: str) -> BufferRecord:

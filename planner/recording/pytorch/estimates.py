@@ -2,29 +2,25 @@
 
 from collections.abc import Iterable
 from math import prod
+from typing import Any
 
 import torch
 
-from planner.core import aten
+from planner.core import aten, costs
 from planner.core.builder import is_contiguous
 from planner.core.cards import Card
 from planner.core.units import round_up
-from planner.recording.pytorch.call_log import Call, Operand
-from planner.recording.pytorch.operators import Operator
-
-_KERNEL_NS = 2_000  # the least that a kernel takes, however small
-# The shares of a card's published rates that kernels of each kind reach.
-_PRODUCT_RATE = 0.70
-# Rows that do not start on 16 bytes, as with GPT-2's 50,257 words, get cuBLAS's older kernels.
-_UNALIGNED_RATE, _UNALIGNED_MOST_TFLOPS = 0.35, 170
-_CONVOLUTION_RATE = 0.40
-_DEPTHWISE_RATE = 0.20  # of the float32 rate, since one channel cannot fill a tensor core
-_ATTENTION_RATE = 0.35
-_ATTENTION_RATE_WITH_DROPOUT = 0.22  # a random number for each score
-_VECTOR_BANDWIDTH = 0.85
-_STRIDED_BANDWIDTH = 0.45  # without 16-byte loads: broadcasts, transposes and mixed types
-_REDUCTION_BANDWIDTH = 0.60
-_SCATTER_BANDWIDTH = 0.30
+from planner.pytorch_internals.dispatch import OpOverload, storage_key
+from planner.recording.pytorch.call_log import Call, Operand, Storage
+from planner.recording.pytorch.operators import (
+    Arguments,
+    Keywords,
+    Operator,
+    dense_parts,
+    describe,
+    tensors_in,
+)
+from planner.recording.pytorch.sites import Site
 
 _HALVES = (torch.float16, torch.bfloat16)
 _OTHER_PRODUCTS = ("_scaled_mm", "_int_mm", "_grouped_mm", "_addmm_activation")
@@ -34,6 +30,31 @@ _REDUCTIONS = ("sum", "mean", "var", "max", "min", "softmax", "norm", "pool", "t
 _NEED_CONTIGUOUS = ("softmax", "layer_norm", "rms_norm")
 _ATTENTION_TILE = 128
 _ROWS_PER_PARTIAL_SUM = 10  # in the gradient of an embedding
+
+
+def operator_costs(
+    function: OpOverload, args: Arguments, kwargs: Keywords, result: Any, card: Card
+) -> tuple[int, int]:
+    """The nanoseconds and the workspace's bytes of one call, on real or fake tensors."""
+    operator = describe(function)
+    storages: dict[int, Storage] = {}
+
+    def operands(tensors: list[torch.Tensor]) -> list[Operand]:
+        found = []
+        for tensor in dense_parts(tensors):
+            key = storage_key(tensor.untyped_storage())
+            storage = storages.setdefault(key, Storage(0, tensor.device, "activation", None))
+            shape, strides = tuple(map(int, tensor.shape)), tuple(map(int, tensor.stride()))
+            offset = int(tensor.storage_offset())
+            found.append(Operand(storage, tensor.dtype, shape, strides, offset))
+        return found
+
+    inputs = operands(operator.tensors(args, kwargs))
+    written, known = operands(operator.written(args, kwargs)), len(storages)
+    outputs = operands(tensors_in([result]))
+    created, given = list(storages.values())[known:], operator.given(args, kwargs)
+    call = Call(operator, inputs, written, outputs, created, False, Site(), "forward", given)
+    return nanoseconds(call, card), workspace(call)
 
 
 def reads_arguments(operator: Operator) -> bool:
@@ -74,11 +95,12 @@ def _is_aligned(call: Call) -> bool:
     return not any(max(o.strides[-2:]) % 8 for o in (*call.inputs[-2:], *call.outputs))
 
 
-def _flops_per_ns(call: Call, card: Card) -> float:
+def _rate(call: Call, card: Card) -> tuple[float, float]:
+    """The published teraflops that apply, and the share of them that its kernel reaches."""
     name, dtype = call.operator.name, call.inputs[0].dtype
     is_convolution = "convolution" in name
     if is_convolution and call.arguments["groups"] > 1 and _weight(call).shape[1] == 1:
-        return card.float32_tflops * 1000 * _DEPTHWISE_RATE
+        return card.float32_tflops, costs.DEPTHWISE_RATE
     if dtype.itemsize < 4:
         tflops = card.half_tflops * 2 / dtype.itemsize
     elif is_convolution or torch.backends.cuda.matmul.fp32_precision == "tf32":
@@ -86,12 +108,16 @@ def _flops_per_ns(call: Call, card: Card) -> float:
     else:
         tflops = card.float32_tflops
     if aten.is_attention(name):
-        rate = _ATTENTION_RATE_WITH_DROPOUT if call.arguments.get("dropout_p") else _ATTENTION_RATE
+        rate = (
+            costs.ATTENTION_RATE_WITH_DROPOUT
+            if call.arguments.get("dropout_p")
+            else costs.ATTENTION_RATE
+        )
     elif name in aten.MATRIX_PRODUCTS and dtype in _HALVES and not _is_aligned(call):
-        rate = min(_UNALIGNED_RATE, _UNALIGNED_MOST_TFLOPS / tflops)
+        rate = min(costs.UNALIGNED_RATE, costs.UNALIGNED_MOST_TFLOPS / tflops)
     else:
-        rate = _CONVOLUTION_RATE if is_convolution else _PRODUCT_RATE
-    return tflops * 1000 * rate
+        rate = costs.CONVOLUTION_RATE if is_convolution else costs.PRODUCT_RATE
+    return tflops, rate
 
 
 def _moved_bytes(call: Call) -> int:
@@ -112,29 +138,28 @@ def _moved_bytes(call: Call) -> int:
 def _bandwidth(call: Call) -> float:
     name = call.operator.name
     if "pool" in name and name.endswith("backward"):
-        return _SCATTER_BANDWIDTH
+        return costs.SCATTER_BANDWIDTH
     if name == "cat" and all(is_contiguous(o.shape, o.strides) for o in call.inputs):
-        return _VECTOR_BANDWIDTH
+        return costs.VECTOR_BANDWIDTH
     if any(word in name for word in _REDUCTIONS):
-        return _REDUCTION_BANDWIDTH
+        return costs.REDUCTION_BANDWIDTH
     if not (call.operator.is_elementwise or name in ("_to_copy", "copy_", "clone", "cat")):
-        return _VECTOR_BANDWIDTH
+        return costs.VECTOR_BANDWIDTH
     operands = [operand for operand in (*call.inputs, *call.outputs) if operand.shape]
     layouts = {(o.shape, o.strides) for o in operands}
     types = {o.dtype for o in operands} - {torch.bool}
     is_uniform = len(layouts) <= 1 and (len(types) <= 1 or name == "_to_copy")
-    return _VECTOR_BANDWIDTH if is_uniform else _STRIDED_BANDWIDTH
+    return costs.VECTOR_BANDWIDTH if is_uniform else costs.STRIDED_BANDWIDTH
 
 
 def nanoseconds(call: Call, card: Card) -> int:
     if call.is_view or "empty" in call.operator.name:
         return 0
-    moving = _moved_bytes(call) / card.gigabytes_per_second
+    moved = _moved_bytes(call)
     if flops := _flops(call):
-        working = max(flops / _flops_per_ns(call, card), moving / _VECTOR_BANDWIDTH)
-        transposing = 2 * _transposed_bytes(call) / card.gigabytes_per_second / _VECTOR_BANDWIDTH
-        return _KERNEL_NS + int(working + transposing)
-    return _KERNEL_NS + int(moving / _bandwidth(call))
+        working = max(costs.computing_ns(flops, *_rate(call, card)), costs.moving_ns(moved, card))
+        return costs.LAUNCH_NS + int(working + costs.moving_ns(2 * _transposed_bytes(call), card))
+    return costs.LAUNCH_NS + int(costs.moving_ns(moved, card, _bandwidth(call)))
 
 
 def _attention_backward_workspace(call: Call) -> int:

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
+from planner.core.costs import imported_operator_ns
 from planner.core.errors import InputError, quote
-from planner.core.roofline import estimate_ns
 from planner.execution.pytorch.compile import convolutions, workspaces
 from planner.execution.pytorch.compile.effects import Effects, Kernel, Listener
 from planner.execution.pytorch.compile.program import Step, Value
@@ -339,7 +339,7 @@ class Reader:
 
     def _cost(self, effects: Effects) -> int:
         if self.device.type != "cpu":
-            return estimate_ns(effects.flops, effects.moved_bytes)
+            return imported_operator_ns(effects.flops, effects.moved_bytes)
         moving = effects.moved_bytes // _CPU_BYTES_PER_NS
         return _CPU_CALL_NS + effects.flops // _CPU_FLOPS_PER_NS + moving
 
