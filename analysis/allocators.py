@@ -7,7 +7,7 @@ from pathlib import Path
 import planner
 from analysis.pages import FOLDER, plot_shares, write_table
 from planner.core.units import format_bytes
-from planner.report.render.figures.saving import saved_figure
+from planner.report.figure_files import saved_figure
 
 COMPARED = {
     "Expandable": "torch:expandable_segments:True",

@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import PercentFormatter
 
 from planner.formats.outputs import write_whole
-from planner.report.render.figures.style import PALETTE, finish
+from planner.report.render.figure_style import PALETTE, finish
 
 FOLDER = Path(__file__).parent
 TRACES = sorted(FOLDER.parent.glob("traces/*.json"))

@@ -2,8 +2,8 @@
 
 import planner
 from analysis.pages import FOLDER, TRACES, write_table
+from planner.report.figure_files import saved_figure
 from planner.report.figures import plot_arena, plot_overhead
-from planner.report.render.figures.saving import saved_figure
 
 STRATEGIES = ("checkpoint", "dtr", "dtr-online", "remat")
 NETWORKS = ("alexnet", "googlenet", "gpt", "lstm", "resnet110", "unet", "vgg-a")

@@ -3,7 +3,7 @@
 import planner
 from analysis.pages import FOLDER, TRACES, plot_shares, write_table
 from planner.core.units import format_bytes
-from planner.report.render.figures.saving import saved_figure
+from planner.report.figure_files import saved_figure
 
 STRATEGIES = ("sharing", "first-fit", "greedy-size", "pack")
 

@@ -6,8 +6,8 @@ from matplotlib.ticker import PercentFormatter
 import planner
 from analysis.pages import FOLDER, write_table
 from planner.passes.checkpointing import checkpoint_every_block
-from planner.report.render.figures.saving import saved_figure
-from planner.report.render.figures.style import BLUE, GREEN, GREY, ORANGE, PINK, SKY
+from planner.report.figure_files import saved_figure
+from planner.report.render.figure_style import BLUE, GREEN, GREY, ORANGE, PINK, SKY
 
 MODELS = ("gpt2", "llama", "qwen-lora", "bert", "vit", "t5")
 SHARES = (90, 80, 70, 60, 50, 40, 30, 20)

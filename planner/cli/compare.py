@@ -192,11 +192,12 @@ def _save_page(report: Report, overheads: list[Overheads | None], path: str) -> 
 def _save_figures(
     report: Report, overheads: list[Overheads | None], folder: Path, extension: str
 ) -> None:
-    from planner.report.render.figures import saving  # matplotlib is slow to import
+    from planner.report import figure_files  # matplotlib is slow to import
 
     stems = file_stems(trace.name for trace in report.traces)
     for stem, trace, curves in zip(stems, report.traces, overheads, strict=True):
-        saving.save_figures(saving.comparison_figures(trace, curves), folder / stem, extension)
+        figures = figure_files.comparison_figures(trace, curves)
+        figure_files.save_figures(figures, folder / stem, extension)
 
 
 def _passes(gate: Baseline, report: Report) -> bool:

@@ -49,11 +49,13 @@ def explain(
 
     def save_figures() -> None:
         if plot is not None:
-            from planner.report.render.figures import saving  # matplotlib is slow to import
+            from planner.report import figure_files  # matplotlib is slow to import
 
             point, time, heap = heap_at(trace, at, capacity)
-            figures = saving.explanation_figures(trace, heap, moment(point, time))
-            saving.save_figures(figures, plot / file_stems([trace.name])[0], plot_format.value)
+            figures = figure_files.explanation_figures(trace, heap, moment(point, time))
+            figure_files.save_figures(
+                figures, plot / file_stems([trace.name])[0], plot_format.value
+            )
 
     with console.saving_first(save_page, save_figures):
         if as_json:

@@ -1,6 +1,6 @@
 import planner
+from planner.report.figure_files import saved_figure
 from planner.report.figures import plot_arena
-from planner.report.render.figures.saving import saved_figure
 from tests.support.problems import deep_step
 
 

@@ -15,11 +15,16 @@ from planner.core import progress
 from planner.core.trace import Trace
 from planner.diagnosis.heap_state import Heap
 from planner.formats.outputs import writing_whole
-from planner.report.render.figures.arena import plot_arena
-from planner.report.render.figures.comparison import draw_overheads, plot_strategies
-from planner.report.render.figures.graph import MOST_OPS, plot_graph
-from planner.report.render.figures.heap import plot_heap
-from planner.report.render.figures.timeline import plot_memory, plot_reserved
+from planner.report.figures import (
+    MOST_OPS,
+    draw_overheads,
+    plot_arena,
+    plot_graph,
+    plot_heap,
+    plot_memory,
+    plot_reserved,
+    plot_strategies,
+)
 from planner.report.results import TraceReport
 from planner.report.series import Overheads
 

@@ -1,1 +1,0 @@
-"""Figures, drawn with matplotlib. `planner.report.figures` has the public ones."""
