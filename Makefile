@@ -2,7 +2,7 @@
 # dependencies, and install nothing, name its interpreter: make gpu PYTHON=python3
 
 PYTHON ?= .venv/bin/python
-NATIVE_SOURCES := $(shell find _ext planner/execution/replay/kernels -name '*.[ch]pp' -o -name '*.h' -o -name '*.cu')
+NATIVE_SOURCES := $(shell find _ext tests/stand_in/native planner/execution/replay/kernels -name '*.[ch]pp' -o -name '*.h' -o -name '*.cu')
 PLANNER_CORPUS ?= ../shared/corpus
 INTERPRETER = $(abspath $(shell command -v $(PYTHON)))
 WITH_TOOLS = PATH="$(dir $(INTERPRETER)):$$PATH"

@@ -1,10 +1,13 @@
+import inspect
 import os
 import sys
+from functools import partial
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 from planner.strategies import registry
+from tests.stand_in.fixture import on_stand_in, uses_real_gpu  # noqa: F401
 
 settings.register_profile(
     "seeded",
@@ -17,12 +20,32 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "on_stand_in" in item.fixturenames:
+            item.add_marker("cuda")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    """Without a GPU, the whole of a test that is marked `cuda` runs on the stand-in."""
+    marker = pyfuncitem.get_closest_marker("cuda")
+    if not marker or uses_real_gpu() or "on_stand_in" in pyfuncitem.fixturenames:
+        return None
+    names = inspect.signature(pyfuncitem.obj).parameters
+    arguments = {name: pyfuncitem.funcargs[name] for name in names}
+    call = pyfuncitem._request.getfixturevalue("on_stand_in")
+    call(partial(pyfuncitem.obj, **arguments), **marker.kwargs)
+    return True
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
         from planner.execution.gpu import why_no_gpu
 
         if reason := why_no_gpu():
-            if os.environ.get("PLANNER_REQUIRE_GPU"):
+            if uses_real_gpu():
                 pytest.fail(reason)
             pytest.skip(reason)
 
