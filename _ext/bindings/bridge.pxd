@@ -30,7 +30,7 @@ cdef extern from "core/blocks.hpp" namespace "planner" nogil:
     Transfers as_transfers(const i64* fields, i64 count)
 
     cdef cppclass PlanView:
-        Column schedule, buffer, start, end, offset
+        Column schedule, buffer, start, end, offset, on_host
         i64 peak_bytes, alignment, version, link_bytes_per_second
         Transfers transfers
 
@@ -98,6 +98,7 @@ cdef inline PlanView as_plan_view(plan) except *:
     view.alignment = plan.alignment
     view.version = plan.version
     view.transfers = transfers_in(plan.transfer_table)
+    view.on_host = as_column(plan.on_host_rows)
     view.link_bytes_per_second = plan.link_bytes_per_second or 0
     return view
 

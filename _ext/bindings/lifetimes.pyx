@@ -16,31 +16,35 @@ cdef extern from "core/blocks.hpp" namespace "planner" nogil:
     cdef cppclass Blocks:
         vector[i64] start, end, size, offset, alignment, block_of_copy
 
-    Copies find_copies(const Graph&, Column schedule, Release, Transfers) except +raise_in_python
+    Copies find_copies(
+        const Graph&, Column schedule, Release, Transfers, Column on_host
+    ) except +raise_in_python
     Blocks join_in_place(const Graph&, const Copies&, i64 unit) except +raise_in_python
     i64 peak_bytes(const Graph&, const Copies&, i64 unit) except +raise_in_python
 
 
-def peak(trace, schedule, i64 unit, bint as_recorded, transfer_table=None):
+def peak(trace, schedule, i64 unit, bint as_recorded, transfer_table=None, on_host=None):
     cdef Graph graph = as_graph(trace)
     cdef Column steps = as_column(schedule)
     cdef Transfers transfers = transfers_in(transfer_table)
+    cdef Column sources = Column() if on_host is None else as_column(on_host)
     cdef Release release = Release.kAsRecorded if as_recorded else Release.kAfterLastRead
     cdef i64 result
     with nogil:
-        result = peak_bytes(graph, find_copies(graph, steps, release, transfers), unit)
+        result = peak_bytes(graph, find_copies(graph, steps, release, transfers, sources), unit)
     return result
 
 
-def copies_and_blocks(trace, schedule, i64 unit, bint as_recorded, transfer_table=None):
+def copies_and_blocks(trace, schedule, i64 unit, bint as_recorded, transfer_table=None, on_host=None):
     cdef Graph graph = as_graph(trace)
     cdef Column steps = as_column(schedule)
     cdef Transfers transfers = transfers_in(transfer_table)
+    cdef Column sources = Column() if on_host is None else as_column(on_host)
     cdef Release release = Release.kAsRecorded if as_recorded else Release.kAfterLastRead
     cdef Copies copies
     cdef Blocks blocks
     with nogil:
-        copies = find_copies(graph, steps, release, transfers)
+        copies = find_copies(graph, steps, release, transfers, sources)
         blocks = join_in_place(graph, copies, unit)
     return (
         take_array(copies.buffer),

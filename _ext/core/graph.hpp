@@ -33,6 +33,11 @@ struct Graph {
   i64 source_start(i64 buffer) const { return start[buffer] == kUnset ? 0 : start[buffer]; }
   i64 source_end(i64 buffer) const { return end[buffer] == kUnset ? ops() : end[buffer]; }
 
+  bool may_live_on_host(i64 buffer) const {
+    return is_source(buffer) && !external[buffer] && offset[buffer] == kNone &&
+           source_start(buffer) == 0 && source_end(buffer) >= ops() && ops() > 0;
+  }
+
   // Whether the operator itself allows a second run. An update to one of its inputs may still
   // forbid one from that update on.
   bool repeatable(i64 op) const {
@@ -64,6 +69,7 @@ struct PlanView {
   i64 version = 1;
   Transfers transfers;
   i64 link_bytes_per_second = 0;
+  Column on_host;  // sources that start and finish there
 };
 
 }  // namespace planner

@@ -13,11 +13,18 @@ namespace {
 
 class CopyFinder {
  public:
-  CopyFinder(const Graph& graph, Column schedule, Transfers transfers)
+  CopyFinder(const Graph& graph, Column schedule, Transfers transfers, Column on_host)
       : graph_(graph),
         schedule_(schedule),
         transfers_(transfers),
+        on_host_(graph.buffers()),
         first_copy_(large_vector(graph.buffers() + 1)) {
+    for (i64 i = 0; i < on_host.size(); ++i) {
+      if (!graph.may_live_on_host(on_host[i])) {
+        throw std::invalid_argument("a buffer is on the host that cannot live there");
+      }
+      on_host_[on_host[i]] = true;
+    }
     std::vector<i64> runs(graph.ops());
     for (i64 step = 0; step < schedule.size(); ++step) {
       if (schedule[step] < 0 || schedule[step] >= graph.ops()) {
@@ -26,16 +33,18 @@ class CopyFinder {
       ++runs[schedule[step]];
     }
     for (const Transfer& t : transfers) {
-      if (graph.is_view(t.buffer) || graph.is_source(t.buffer) || t.start < 0 || t.end < t.start ||
+      if (graph.is_view(t.buffer) || stays_on_device(t.buffer) || t.start < 0 || t.end < t.start ||
           t.end > schedule.size()) {
         throw std::invalid_argument(
-            "a transfer is of no computed storage, or outside the schedule");
+            "a transfer is of a view or a source on the device, or is outside the schedule");
       }
       first_copy_[t.buffer + 1] += t.to_device;
       if (t.to_device) finish_ = std::max(finish_, t.start + 1);
     }
     for (i64 b = 0; b < graph.buffers(); ++b) {
-      const i64 count = !graph.is_placed(b) ? 0 : graph.is_source(b) ? 1 : runs[graph.producer[b]];
+      const i64 count = !graph.is_placed(b)  ? 0
+                        : graph.is_source(b) ? !on_host_[b]
+                                             : runs[graph.producer[b]];
       first_copy_[b + 1] += first_copy_[b] + count;
     }
     const i64 count = first_copy_.back();
@@ -66,7 +75,7 @@ class CopyFinder {
     serving_.assign(graph_.buffers(), kNone);
     first_run_.assign(graph_.ops(), kNone);
     for (i64 b = 0; b < graph_.buffers(); ++b) {
-      if (graph_.is_source(b) && graph_.is_placed(b)) serving_[b] = first_copy_[b];
+      if (stays_on_device(b) && graph_.is_placed(b)) serving_[b] = first_copy_[b];
     }
     next_copy_ = first_copy_;
     std::vector<bool> spoken_for(copies_.buffer.size());
@@ -77,6 +86,7 @@ class CopyFinder {
     }
     find_recorded_spans();
     for (i64 b = 0; b < graph_.buffers(); ++b) {
+      if (on_host_[graph_.storage[b]]) continue;
       if (graph_.is_source(b) && graph_.is_placed(b)) hold_source(b);
       const i64 copy = copy_serving(b);
       if (copy == kNone) continue;
@@ -89,6 +99,8 @@ class CopyFinder {
   }
 
  private:
+  bool stays_on_device(i64 buffer) const { return graph_.is_source(buffer) && !on_host_[buffer]; }
+
   void hold(i64 copy, i64 end) { copies_.end[copy] = std::max(copies_.end[copy], end); }
 
   // A view that an operator made stays on the copy it was made from; any other follows the newest.
@@ -172,6 +184,7 @@ class CopyFinder {
     for (i64 copy = 0; copy < std::ssize(copies_.buffer); ++copy) {
       i64& old = copies_.written_over[copy];
       if (old == kNone) continue;
+      if (on_host_[copies_.buffer[old]]) spoken_for[old] = true;
       const bool ends_here = copies_.end[old] == copies_.start[copy] + 1;
       if (spoken_for[old] || !ends_here) {
         // Two empty buffers may get one offset by chance, which must not read as an overwrite.
@@ -186,6 +199,7 @@ class CopyFinder {
   const Graph& graph_;
   Column schedule_;
   Transfers transfers_;
+  std::vector<bool> on_host_;
   i64 finish_ = schedule_.size();  // one more, if something is fetched after the last step
   std::vector<i64> first_copy_, next_copy_, serving_, first_run_, first_from_, last_up_to_;
   std::vector<std::pair<i64, i64>> on_link_;  // copies that a transfer holds, and until when
@@ -194,8 +208,9 @@ class CopyFinder {
 
 }  // namespace
 
-Copies find_copies(const Graph& graph, Column schedule, Release release, Transfers transfers) {
-  CopyFinder finder(graph, schedule, transfers);
+Copies find_copies(const Graph& graph, Column schedule, Release release, Transfers transfers,
+                   Column on_host) {
+  CopyFinder finder(graph, schedule, transfers, on_host);
   return graph.ops() ? finder.from_schedule(release) : finder.from_spans();
 }
 

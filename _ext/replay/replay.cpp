@@ -59,6 +59,7 @@ Failure feed(const Graph& graph, const PlanView& plan, bool compact, const Comma
     check_inside_arena(graph, plan);
     if (graph.ops() == 0) {
       if (!plan.transfers.empty()) throw Failure{"impossible-transfer", plan.transfers[0].buffer};
+      if (plan.on_host.size()) throw Failure{"not-for-host", plan.on_host[0]};
       program_spans(graph, plan, compact, prepared);
     } else {
       program_schedule(graph, plan, !compact, prepared);

@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <tuple>
 #include <unordered_map>
+#include <unordered_set>
 #include <utility>
 
 #include "core/interrupt.hpp"
@@ -48,7 +49,15 @@ enum Phase { kAwaitEarlier, kIssue, kAwaitAtOnce };
 struct Flight {
   i64 row = kNone;  // the placement that it reads or fills
   i64 host_address = 0, command = kNone;
+  Word seed = 0;  // of the value that it carries
   bool landed = false;
+};
+
+// A source that lives on the host.
+struct HostSource {
+  i64 address;
+  Word there, latest;  // the seeds of the host's copy, and of the last update so far
+  i64 row = kNone;     // its newest placement that a fetch has taken
 };
 
 class ScheduleWalk {
@@ -64,10 +73,11 @@ class ScheduleWalk {
         fetch_into_(plan.buffer.size(), kNone),
         last_run_(graph.ops(), kUnset),
         flights_(plan.transfers.size()) {
+    list_host_sources();
     std::vector<i64> starts, ends;
     i64 top = plan.peak_bytes;
     for (i64 b = 0; b < graph.buffers(); ++b) {
-      if (!graph.is_source(b)) continue;
+      if (!graph.is_source(b) || on_host_.contains(b)) continue;
       if (graph.external[b]) external_address_[b] = top -= round_up(graph.size[b], plan.alignment);
       sources_.push_back(b);
       starts.push_back(graph.source_start(b));
@@ -79,6 +89,7 @@ class ScheduleWalk {
 
   Commands walk() {
     list_transfers();
+    fill_host();
     const std::vector<i64> rows = order_by(plan_.start);
     auto row = rows.begin();
     const i64 steps = plan_.schedule.size();
@@ -87,10 +98,12 @@ class ScheduleWalk {
       poll_interrupt(step_);
       serve_link(false);
       for (; row != rows.end() && plan_.start[*row] <= step_; ++row) {
-        if (step_ == steps && !send_of_.contains(plan_.buffer[*row])) continue;
-        older_[*row] = std::exchange(newest_[plan_.buffer[*row]], *row);
+        const i64 b = plan_.buffer[*row];
+        if (step_ == steps && !send_of_.contains(b) && !on_host_.contains(b)) continue;
+        older_[*row] = std::exchange(newest_[b], *row);
       }
       serve_link(true);
+      for (auto [phase, i] : std::exchange(after_fetches_, {})) serve(phase, i);
       if (step_ == steps) break;
       const i64 op = plan_.schedule[step_];
       if (op < 0 || op >= graph_.ops()) throw Failure{"unknown-op", kNone, step_};
@@ -103,8 +116,10 @@ class ScheduleWalk {
     }
     if (unstarted < graph_.ops()) throw Failure{"ops-left-out"};
     for (i64 b = 0; b < graph_.buffers(); ++b) {
-      if (graph_.keep[b]) check(find(b, unplanned_.last[graph_.storage[b]]));
+      const i64 storage = graph_.storage[b];
+      if (graph_.keep[b] && !on_host_.contains(storage)) check(find(b, unplanned_.last[storage]));
     }
+    check_host();
     return std::move(commands_);
   }
 
@@ -117,12 +132,59 @@ class ScheduleWalk {
   void fill(const Value& value) { emit(replay::kFill, value); }
   void check(const Value& value) { emit(replay::kCheck, value); }
 
+  void list_host_sources() {
+    for (i64 i = 0; i < plan_.on_host.size(); ++i) {
+      const i64 b = plan_.on_host[i];
+      if (plan_.version < 3) throw Failure{"needs-version-3", b};
+      const Word seed = UnplannedRun::initial(b);
+      if (!graph_.may_live_on_host(b) ||
+          !on_host_.emplace(b, HostSource{host_top_, seed, seed}).second) {
+        throw Failure{"not-for-host", b};
+      }
+      host_top_ += graph_.size[b];
+    }
+  }
+
+  // Only the device fills and checks bytes, so the host's pass through the arena while it is idle.
+  void copy_at_once(replay::Action action, const Value& value) {
+    const Word command = commands_.size();
+    emit(action, {value.storage, value.address, Word(on_host_.at(value.storage).address)});
+    emit(replay::kAwait, {value.storage, value.address, command});
+  }
+
+  void fill_host() {
+    std::unordered_set<i64> filled;
+    for (i64 row = 0; row < plan_.buffer.size() && real_copies_; ++row) {
+      const i64 b = plan_.buffer[row];
+      if (!on_host_.contains(b) || !filled.insert(b).second) continue;
+      const Value value{b, plan_.offset[row], UnplannedRun::initial(b)};
+      fill(value);
+      copy_at_once(replay::kSend, value);
+    }
+  }
+
+  void check_host() {
+    for (i64 row = 0; row < plan_.buffer.size(); ++row) {
+      const i64 b = plan_.buffer[row];
+      const auto source = on_host_.find(b);
+      if (source == on_host_.end()) continue;
+      if (fetch_into_[row] == kNone) throw Failure{"never-fetched", b, plan_.start[row]};
+      if (source->second.there != unplanned_.last[b]) throw Failure{"lost-update", b};
+      if (!real_copies_ || source->second.row != row) continue;
+      const Value value{b, plan_.offset[row], unplanned_.last[b]};
+      fill({b, value.address, ~value.seed});
+      copy_at_once(replay::kFetch, value);
+      check(value);
+    }
+  }
+
   void list_transfers() {
     for (i64 i = 0; const Transfer& t : plan_.transfers) {
       if (plan_.version < 2) throw Failure{"needs-version-2", t.buffer, t.start};
-      if (graph_.is_view(t.buffer) || graph_.is_source(t.buffer) || t.start < 0 ||
-          t.start > t.end || t.end > plan_.schedule.size() ||
-          (!t.to_device && !send_of_.emplace(t.buffer, i).second)) {
+      const bool computed = !graph_.is_view(t.buffer) && !graph_.is_source(t.buffer);
+      if (!(computed || on_host_.contains(t.buffer)) || t.start < 0 || t.start > t.end ||
+          t.end > plan_.schedule.size() ||
+          (computed && !t.to_device && !send_of_.emplace(t.buffer, i).second)) {
         throw Failure{"impossible-transfer", t.buffer, t.start};
       }
       due_.emplace_back(t.start, t.to_device, kIssue, i);
@@ -135,45 +197,61 @@ class ScheduleWalk {
   void serve_link(bool to_device) {
     for (; next_due_ < due_.size(); ++next_due_) {
       const auto [step, direction, phase, i] = due_[next_due_];
-      const bool awaited = phase != kIssue;
       if (step != step_ || direction != to_device) break;
+      // A source may be sent from the copy that arrives in this very instant.
       const Transfer& t = plan_.transfers[i];
-      Flight& flight = flights_[i];
-      if (!awaited) to_device ? find_target(t, i) : find_origin(t, flight);
-      const Value value{t.buffer, plan_.offset[flight.row], unplanned_.last[t.buffer]};
-      const Value half_written{value.storage, value.address, ~value.seed};
-      if (!awaited) {
-        to_device ? fill(half_written) : check(value);
-        flight.command = std::ssize(commands_);
-        if (real_copies_)
-          emit(to_device ? replay::kFetch : replay::kSend,
-               {t.buffer, value.address, Word(flight.host_address)});
-        continue;
-      }
-      if (real_copies_) {
-        emit(replay::kAwait, {t.buffer, value.address, Word(flight.command)});
-      } else if (to_device) {
-        check(half_written);
-        fill(value);
-      }
-      check(value);
-      flight.landed = true;
+      const bool waits = !to_device && on_host_.contains(t.buffer) && flights_[i].row == kNone &&
+                         origin_of(t) == kNone;
+      waits ? void(after_fetches_.emplace_back(phase, i)) : serve(phase, i);
     }
   }
 
-  void find_origin(const Transfer& send, Flight& flight) {
-    for (i64 row = newest_[send.buffer]; row != kNone; row = older_[row]) {
-      if (plan_.end[row] < send.end) continue;
-      flight.row = row;
+  void serve(Phase phase, i64 index) {
+    const Transfer& t = plan_.transfers[index];
+    Flight& flight = flights_[index];
+    if (phase == kIssue) t.to_device ? begin_fetch(t, index) : begin_send(t, flight);
+    const Value value{t.buffer, plan_.offset[flight.row], flight.seed};
+    const Value half_written{value.storage, value.address, ~value.seed};
+    if (phase == kIssue) {
+      t.to_device ? fill(half_written) : check(value);
+      flight.command = std::ssize(commands_);
+      if (!real_copies_) return;
+      return emit(t.to_device ? replay::kFetch : replay::kSend,
+                  {t.buffer, value.address, Word(flight.host_address)});
+    }
+    if (real_copies_) {
+      emit(replay::kAwait, {t.buffer, value.address, Word(flight.command)});
+    } else if (t.to_device) {
+      check(half_written);
+      fill(value);
+    }
+    check(value);
+    flight.landed = true;
+    if (!t.to_device && on_host_.contains(t.buffer)) on_host_.at(t.buffer).there = flight.seed;
+  }
+
+  i64 origin_of(const Transfer& send) const {
+    i64 row = newest_[send.buffer];
+    while (row != kNone && (plan_.end[row] < send.end || is_arriving(row))) row = older_[row];
+    return row;
+  }
+
+  void begin_send(const Transfer& send, Flight& flight) {
+    flight.row = origin_of(send);
+    if (flight.row == kNone) throw Failure{"no-memory", send.buffer, step_};
+    if (const auto source = on_host_.find(send.buffer); source != on_host_.end()) {
+      flight.host_address = source->second.address;
+      flight.seed = source->second.latest;
+    } else {
       flight.host_address = std::exchange(host_top_, host_top_ + graph_.size[send.buffer]);
-      return;
+      flight.seed = unplanned_.last[send.buffer];
     }
-    throw Failure{"no-memory", send.buffer, step_};
   }
 
-  void find_target(const Transfer& fetch, i64 index) {
+  void begin_fetch(const Transfer& fetch, i64 index) {
     const auto send = send_of_.find(fetch.buffer);
-    if (send == send_of_.end() || !flights_[send->second].landed) {
+    const auto source = on_host_.find(fetch.buffer);
+    if (source == on_host_.end() && (send == send_of_.end() || !flights_[send->second].landed)) {
       throw Failure{"not-on-host", fetch.buffer, step_};
     }
     Flight& flight = flights_[index];
@@ -185,7 +263,17 @@ class ScheduleWalk {
       throw Failure{"no-memory", fetch.buffer, step_};
     }
     fetch_into_[flight.row] = index;
-    flight.host_address = flights_[send->second].host_address;
+    if (source == on_host_.end()) {
+      flight.host_address = flights_[send->second].host_address;
+      flight.seed = flights_[send->second].seed;
+      return;
+    }
+    auto& [address, there, latest, row] = source->second;
+    if (there != latest) throw Failure{"stale-copy", fetch.buffer, step_};
+    if (row != kNone && plan_.end[row] > step_) throw Failure{"two-copies", fetch.buffer, step_};
+    row = flight.row;
+    flight.host_address = address;
+    flight.seed = there;
   }
 
   bool is_arriving(i64 row) const {
@@ -259,6 +347,7 @@ class ScheduleWalk {
     if (updating) {
       for (i64 updated : graph_.updates[op]) {
         const Value value = find(updated, unplanned_.written(op, graph_.storage[updated]));
+        if (on_host_.contains(value.storage)) on_host_.at(value.storage).latest = value.seed;
         replaced_.emplace_back(written_.emplace_back(value).storage, value.address);
       }
     }
@@ -291,6 +380,8 @@ class ScheduleWalk {
   std::vector<Flight> flights_;                        // per transfer
   std::vector<std::tuple<i64, i64, Phase, i64>> due_;  // step, direction, phase, transfer
   std::unordered_map<i64, i64> send_of_;               // per storage
+  std::unordered_map<i64, HostSource> on_host_;
+  std::vector<std::pair<Phase, i64>> after_fetches_;  // what is due of sends, but waits for those
   std::size_t next_due_ = 0;
   i64 host_top_ = 0, last_in_sequence_ = kNone;
   std::vector<i64> sources_, arrivals_, departures_;

@@ -8,16 +8,30 @@
 
 namespace planner {
 
-void check_transfer_list(const Graph& graph, const PlanView& plan) {
+std::vector<bool> sources_on_host(const Graph& graph, const PlanView& plan) {
+  need(plan.version > 2 || plan.on_host.size() == 0, {"on-host-before-version-3"});
+  std::vector<bool> on_host(graph.buffers());
+  for (i64 i = 0; i < plan.on_host.size(); ++i) {
+    const i64 b = plan.on_host[i];
+    need(graph.may_live_on_host(b), {"not-for-host", b});
+    need(!on_host[b], {"on-host-twice", b});
+    on_host[b] = true;
+  }
+  return on_host;
+}
+
+void check_transfer_list(const Graph& graph, const PlanView& plan,
+                         const std::vector<bool>& on_host) {
   need(plan.version > 1 || plan.transfers.empty(), {"transfers-in-version-1"});
   std::unordered_map<i64, i64> arrives;  // on the host
   for (const auto& [b, to_device, start, end] : plan.transfers) {
-    need(!graph.is_view(b) && !graph.is_source(b), {"not-transferable", b});
+    need(on_host[b] || (!graph.is_view(b) && !graph.is_source(b)), {"not-transferable", b});
     need(0 <= start && start <= end && end <= plan.schedule.size(), {"transfer-outside", b});
-    need(to_device || arrives.emplace(b, end).second, {"sent-twice", b});
+    need(to_device || on_host[b] || arrives.emplace(b, end).second, {"sent-twice", b});
   }
   for (const auto& [b, to_device, start, end] : plan.transfers) {
-    need(!to_device || (arrives.contains(b) && arrives[b] <= start), {"fetched-unsent", b, start});
+    need(!to_device || on_host[b] || (arrives.contains(b) && arrives[b] <= start),
+         {"fetched-unsent", b, start});
   }
 }
 
@@ -50,17 +64,20 @@ i64 stall_cost(const Graph& graph, const PlanView& plan) {
   return stall;
 }
 
-// A storage is on the host from the start of its send until its last transfer has ended.
+// A computed storage is on the host from the start of its send until its last transfer has ended.
 i64 host_bytes(const Graph& graph, const PlanView& plan) {
-  if (plan.transfers.empty()) return 0;
+  i64 held = 0;
+  for (i64 i = 0; i < plan.on_host.size(); ++i) held += graph.size[plan.on_host[i]];
+  if (plan.transfers.empty()) return held;
   std::vector<i64> change(plan.schedule.size() + 2);
   std::unordered_map<i64, i64> last_end;
   for (const auto& [b, to_device, start, end] : plan.transfers) {
+    if (graph.is_source(b)) continue;
     if (!to_device) change[start] += graph.size[b];
     last_end[b] = std::max(last_end[b], end);
   }
   for (auto [b, end] : last_end) change[end + 1] -= graph.size[b];
-  i64 held = 0, most = 0;
+  i64 most = 0;
   for (i64 bytes : change) most = std::max(most, held += bytes);
   return most;
 }

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <numeric>
+#include <ranges>
+#include <tuple>
 
 #include "core/interrupt.hpp"
 #include "core/large.hpp"
@@ -28,12 +30,14 @@ class Verifier {
     need(arena >= 0, {"external-left-out"});
     check_addresses(arena);
     group_by_buffer();
-    check_transfer_list(graph_, plan_);
+    on_host_ = sources_on_host(graph_, plan_);
+    check_transfer_list(graph_, plan_, on_host_);
     if (graph_.ops() == 0) {
       check_spans();
     } else {
       check_schedule();
       check_sends();
+      check_updates_go_back();
       check_finish();
       verdict_.stall_cost = stall_cost(graph_, plan_);
       verdict_.host_bytes = host_bytes(graph_, plan_);
@@ -115,7 +119,8 @@ class Verifier {
     const auto survives = [&](i64 row) { return is_written(row, steps_) && end_[row] >= steps_; };
     for (i64 b = 0; b < graph_.buffers(); ++b) {
       const bool lasts = graph_.is_source(b) && graph_.source_end(b) >= graph_.ops();
-      if (!(graph_.keep[b] || lasts) || in_callers_memory(b)) continue;
+      if (!(graph_.keep[b] || lasts) || in_callers_memory(b) || on_host_[graph_.storage[b]])
+        continue;
       const auto copies = copies_behind(b, steps_);
       const auto row = std::find_if(copies.rbegin(), copies.rend(), survives);
       need(row != copies.rend(), {"not-kept", b});
@@ -152,15 +157,53 @@ class Verifier {
     }
   }
 
-  // A fetched copy cannot be the one that is sent: it would be its own origin.
+  // Of a computed storage, a fetched copy cannot be the one that is sent: it would be its own
+  // origin.
   void check_sends() const {
     for (const Transfer& send : plan_.transfers) {
       if (send.to_device) continue;
+      const bool lives_there = on_host_[send.buffer];
       const auto serves = [&](i64 row) {
-        return fetched_at_[row] == kNone && plan_.start[row] < send.start && send.end <= end_[row];
+        return (lives_there || fetched_at_[row] == kNone) && is_written(row, send.start) &&
+               send.end <= end_[row];
       };
-      need(std::ranges::any_of(placements(send.buffer), serves),
-           {"sent-unheld", send.buffer, send.start});
+      need(
+          std::ranges::any_of(copies_behind(send.buffer, send.start) | std::views::reverse, serves),
+          {"sent-unheld", send.buffer, send.start});
+    }
+  }
+
+  // So the host is up to date whenever the device has no copy, and no fetch can be stale.
+  void check_updates_go_back() const {
+    if (plan_.on_host.size() == 0) return;
+    std::vector<std::tuple<i64, i64, i64>> sends;  // source, start, end
+    for (const auto& [b, to_device, start, end] : plan_.transfers) {
+      if (!to_device && on_host_[b]) sends.emplace_back(b, start, end);
+    }
+    std::ranges::sort(sends);
+    for (i64 op = 0; op < graph_.ops(); ++op) {
+      for (i64 updated : graph_.updates[op]) {
+        const i64 b = graph_.storage[updated], step = first_run_[op];
+        if (!on_host_[b]) continue;
+        const auto first = std::ranges::lower_bound(sends, std::tuple(b, kUnset, kUnset));
+        const i64 dropped = plan_.end[copies_behind(b, step).back()];
+        bool goes_back = false;
+        for (auto send = first; send != sends.end() && std::get<0>(*send) == b; ++send) {
+          const auto [source, start, end] = *send;
+          need(step < start || end <= step, {"updated-in-flight", b, step});
+          if ((goes_back = step < start && end <= dropped)) break;
+        }
+        need(goes_back, {"update-lost", b, step});
+      }
+    }
+  }
+
+  void check_one_copy_at_a_time(i64 source) const {
+    i64 dropped = kUnset;
+    for (i64 row : placements(source)) {
+      need(fetched_at_[row] != kNone, {"placed-unfetched", source, plan_.start[row]});
+      need(dropped <= plan_.start[row], {"two-copies", source, plan_.start[row]});
+      dropped = plan_.end[row];
     }
   }
 
@@ -172,6 +215,10 @@ class Verifier {
     std::inclusive_scan(first_run_.begin(), first_run_.end(), last_up_to.begin(), std::ranges::max);
     for (i64 b = 0; b < graph_.buffers(); ++b) {
       if (graph_.is_view(b)) continue;
+      if (on_host_[b]) {
+        check_one_copy_at_a_time(b);
+        continue;
+      }
       if (graph_.is_source(b)) {
         const i64 start = graph_.source_start(b), end = graph_.source_end(b);
         check_covers(b, start < graph_.ops() ? first_from[start] : steps_ - 1,
@@ -260,6 +307,7 @@ class Verifier {
   const Graph& graph_;
   const PlanView& plan_;
   const i64 steps_;
+  std::vector<bool> on_host_;
   std::vector<i64> rows_, first_row_;
   std::vector<i64> end_;         // per placement, shortened where it is written over
   std::vector<i64> latest_end_;  // per placement, over it and the older ones of its buffer

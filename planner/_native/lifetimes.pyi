@@ -7,6 +7,7 @@ def peak(
     unit: int,
     as_recorded: bool,
     transfer_table: Column | None = None,
+    on_host: Column | None = None,
 ) -> int: ...
 def copies_and_blocks(
     trace: Trace,
@@ -14,6 +15,7 @@ def copies_and_blocks(
     unit: int,
     as_recorded: bool,
     transfer_table: Column | None = None,
+    on_host: Column | None = None,
 ) -> tuple[
     tuple[Column, Column, Column, Column], tuple[Column, Column, Column, Column, Column]
 ]: ...

@@ -7,7 +7,7 @@ import numpy as np
 from planner._native import lifetimes
 from planner.core.columns import NONE, Column, constant
 from planner.core.plan import Plan
-from planner.core.schedule import Schedule, ScheduleLike, is_reordered, transfer_table
+from planner.core.schedule import Schedule, ScheduleLike
 from planner.core.trace import Trace
 
 
@@ -51,9 +51,8 @@ class Lifetimes:
         self.trace, self.alignment = trace, alignment
         self._whole = Schedule.of(trace.recorded_schedule if schedule is None else schedule)
         self.schedule = self._whole.steps
-        table = transfer_table(self._whole.transfers, trace.buffers.ids)
         copies, blocks = lifetimes.copies_and_blocks(
-            trace, self.schedule, alignment, as_recorded, table
+            trace, self.schedule, alignment, as_recorded, *self._whole.tables(trace.buffers.ids)
         )
         self.buffer, self.start, self.end, self.block = copies
         self.blocks = self._without_repeated_columns(Blocks(*blocks))
@@ -89,8 +88,9 @@ class Lifetimes:
             start=self.start,
             end=self.end,
             offset=offsets,
-            version=2 if transfers or is_reordered(self.schedule) else 1,
+            version=self._whole.version,
             transfers=transfers,
             link_bytes_per_second=self._whole.link_bytes_per_second if transfers else None,
+            on_host=tuple(self._whole.on_host),
             device=self.trace.device,
         )

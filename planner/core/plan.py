@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from planner.core.columns import Column, column
 from planner.core.errors import InputError, InvalidPlanError, quote
-from planner.core.schedule import Schedule, Transfer, is_reordered, transfer_table
+from planner.core.schedule import Schedule, Transfer, host_rows, is_reordered, transfer_table
 from planner.core.trace import Trace
 
 
@@ -32,9 +32,10 @@ class Plan:
     start: Column
     end: Column
     offset: Column
-    version: int = 1  # whose rules it follows: 2 allows reordered first runs and transfers
+    version: int = 1  # whose rules it follows: 2 allows reordering and transfers, 3 `on_host`
     transfers: tuple[Transfer, ...] = ()
     link_bytes_per_second: int | None = None
+    on_host: tuple[str, ...] = ()  # sources that start and finish there
     device: str | None = None
     meta: Any = None
     placement_meta: Mapping[int, Any] = field(default_factory=dict)
@@ -67,18 +68,23 @@ class Plan:
     @property
     def unplaced(self) -> Schedule:
         """Its steps and transfers, without the addresses."""
-        return Schedule(self.schedule, self.transfers, self.link_bytes_per_second)
+        return Schedule(self.schedule, self.transfers, self.link_bytes_per_second, self.on_host)
 
     @cached_property
     def transfer_table(self) -> Column:
         return transfer_table(self.transfers, self.ids)
 
+    @cached_property
+    def on_host_rows(self) -> Column:
+        return host_rows(self.on_host, self.ids)
+
     def require_recorded_order(self, consumer: str) -> None:
         """For whatever follows the recorded program step by step, and copies nothing."""
-        if self.transfers or self.reordered:
-            does = "copies buffers to the host" if self.transfers else "reorders operators"
+        if (version := self.unplaced.version) > 1:
+            uses_host = self.transfers or self.on_host
+            does = "copies buffers to the host" if uses_host else "reorders operators"
             raise InputError(
-                f"{consumer} cannot follow this plan, which {does} (plan version 2); "
+                f"{consumer} cannot follow this plan, which {does} (plan version {version}); "
                 "make the plan with pack or remat, which keep the recorded order"
             )
 

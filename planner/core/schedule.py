@@ -27,13 +27,24 @@ class Schedule:
     steps: Column  # operators; a repeat is a recomputation
     transfers: tuple[Transfer, ...] = ()
     link_bytes_per_second: int | None = None
+    on_host: tuple[str, ...] = ()  # sources that start and finish there
 
     @classmethod
     def of(cls, steps: "ScheduleLike") -> "Schedule":
         return steps if isinstance(steps, Schedule) else cls(column(steps))
 
     def same_as(self, other: "Schedule") -> bool:
-        return np.array_equal(self.steps, other.steps) and self.transfers == other.transfers
+        same_copies = (self.transfers, self.on_host) == (other.transfers, other.on_host)
+        return np.array_equal(self.steps, other.steps) and same_copies
+
+    @property
+    def version(self) -> int:
+        """The lowest plan version that can hold it."""
+        return 3 if self.on_host else 2 if self.transfers or is_reordered(self.steps) else 1
+
+    def tables(self, ids: Sequence[str]) -> tuple[Column, Column]:
+        """Its transfers and its sources on the host, for compiled code."""
+        return transfer_table(self.transfers, ids), host_rows(self.on_host, ids)
 
 
 ScheduleLike = Schedule | Column
@@ -64,6 +75,15 @@ def transfer_table(transfers: Sequence[Transfer], ids: Sequence[str]) -> Column:
             raise InvalidPlanError(f"{quote(name)} is sent to {quote(to)}, not host or device")
         rows.append((row_of[name], DIRECTIONS.index(to), start, end))
     return column(rows).reshape(-1)
+
+
+def host_rows(on_host: Sequence[str], ids: Sequence[str]) -> Column:
+    wanted = set(on_host)
+    row_of = {name: row for row, name in enumerate(ids) if name in wanted} if wanted else {}
+    for name in on_host:
+        if name not in row_of:
+            raise InvalidPlanError(f"{quote(name)} is on the host, but is not in the trace")
+    return column([row_of[name] for name in on_host])
 
 
 def transfers_in(table: Column, ids: Sequence[str]) -> tuple[Transfer, ...]:

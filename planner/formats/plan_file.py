@@ -16,7 +16,7 @@ from planner.core.trace import Trace
 from planner.formats import typed_json
 from planner.formats.files import InputFile, StrPath, naming_file
 
-FORMAT, VERSION = "planner-plan", 2
+FORMAT, VERSION = "planner-plan", 3
 _CSV_COLUMNS = ("id", "lower", "upper", "size", "offset")
 
 Integer = Annotated[int, msgspec.Meta(ge=-(2**62), le=2**62)]
@@ -50,6 +50,7 @@ class PlanDocument(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     schedule: list[Integer]
     placements: list[PlacementRecord]
     link_bytes_per_second: Annotated[int, msgspec.Meta(ge=1, le=2**62)] | None = None
+    on_host: list[str] = []
     transfers: list[TransferRecord] = []
 
 
@@ -77,6 +78,7 @@ def load_plan(path: StrPath) -> Plan:
         version=document.version,
         transfers=tuple(Transfer(row.buffer, row.to, row.start, row.end) for row in transfers),
         link_bytes_per_second=document.link_bytes_per_second,
+        on_host=tuple(document.on_host),
         device=document.device,
         meta=document.meta,
         placement_meta={i: row.meta for i, row in enumerate(rows) if row.meta is not None},
@@ -93,7 +95,7 @@ def encode(plan: Plan) -> bytes:
     ]
     document = PlanDocument(
         format=FORMAT,
-        version=plan.version if transfers or plan.reordered else 1,
+        version=min(plan.version, plan.unplaced.version),
         trace=plan.trace,
         strategy=plan.strategy,
         device=plan.device,
@@ -103,6 +105,7 @@ def encode(plan: Plan) -> bytes:
         schedule=plan.schedule.tolist(),
         placements=placements,
         link_bytes_per_second=plan.link_bytes_per_second if transfers else None,
+        on_host=list(plan.on_host),
         transfers=transfers,
     )
     return typed_json.encode(document, tables=("placements", "transfers"))

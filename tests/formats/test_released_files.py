@@ -3,6 +3,8 @@
 import json
 from pathlib import Path
 
+import pytest
+
 import planner
 from planner.formats import plan_file, trace_file
 from planner.report.baseline import Baseline
@@ -29,3 +31,14 @@ def test_a_version_1_report_still_serves_as_a_baseline_and_keeps_its_fields():
     assert saved.keys() <= today.keys()
     assert saved["replay"].keys() <= today["replay"].keys()
     assert saved["results"][0].keys() <= today["results"][0].keys()
+
+
+@pytest.mark.parametrize(("version", "stall", "host_bytes"), [(2, 240, 200), (3, 432, 264)])
+def test_plans_that_use_the_host(version, stall, host_bytes):
+    trace = planner.load(FIXTURES / "version2.trace.json")
+    path = FIXTURES / f"version{version}.plan.json"
+    plan = planner.load_plan(path)
+    figures = planner.verify(trace, plan)
+    assert (plan.version, figures.stall_cost, figures.host_bytes) == (version, stall, host_bytes)
+    assert planner.replay(trace, plan).ok
+    assert json.loads(plan_file.encode(plan)) == json.loads(path.read_text())

@@ -1,4 +1,4 @@
-"""Seeded programs, and plans of version 2 for them: drawn at random, and then damaged."""
+"""Seeded programs, and plans of versions 2 and 3 for them: drawn at random, and then damaged."""
 
 import contextlib
 from dataclasses import replace
@@ -11,7 +11,7 @@ from tests.support.plans import edited, lay_out, without_row
 from tests.support.traces import trace_of
 
 
-def program(seed, length=14):
+def program(seed, length=14, weights=0):
     """Views, in-place writes, updates, random and run-once operators, and late sources."""
     rng, buffers, ops, storage, sources = Random(seed), {}, [], {}, []
 
@@ -24,11 +24,14 @@ def program(seed, length=14):
     def size():
         return rng.choice([0 if seed % 2 else 3, 8, 24, 64, 64, 100, 512, 1000])
 
+    lasting = [add(size=size()) for _ in range(weights)]
+    sources += lasting
     for index in range(length):
         if index < 2 or rng.random() < 0.08:
             sources.append(add(size=size(), start=index, external=rng.random() < 0.2))
         names = list(buffers)
         inputs = [rng.choice(rng.choice([names[-3:], names])) for _ in range(rng.randint(1, 3))]
+        inputs += [rng.choice(lasting)] if lasting and rng.random() < 0.5 else []
         op = {"name": f"op{index}", "inputs": inputs, "cost": rng.randint(0, 100), "outputs": []}
         for _ in range(rng.choice([1, 1, 1, 1, 1, 2, 0])):
             target, draw = rng.choice(inputs), rng.random()
@@ -84,6 +87,33 @@ def schedule_for(trace, rng):
     return Schedule(column(steps), tuple(transfers), rng.choice([10**9, 7 * 10**9 + 3]))
 
 
+def with_sources_on_host(trace, schedule, rng):
+    """Some sources come for stretches of their uses, and most updates go back."""
+    b, steps = trace.buffers, schedule.steps.tolist()
+    lasting = (trace.producer < 0) & (b.view_of < 0) & (b.start <= 0) & (b.external == 0)
+    lasting &= (b.end < 0) | (b.end >= len(trace.ops))
+    chosen = [row for row in lasting.nonzero()[0] if rng.random() < 0.8]
+    transfers = list(schedule.transfers)
+    for row in chosen:
+        uses = [at for at, op in enumerate(steps) if row in trace.storage[trace.ops.inputs[op]]]
+        free_from = 0
+        while uses:
+            count = rng.choice([1, 2, len(uses)])
+            stretch, uses = uses[:count], uses[count:]
+            fetch = sorted(rng.randint(free_from, stretch[0]) for _ in range(2))
+            transfers.append(Transfer(b.ids[row], "device", *fetch))
+            free_from = stretch[-1] + 1
+            updates = [at for at in stretch if row in trace.storage[trace.ops.updates[steps[at]]]]
+            if rng.random() < (0.95 if updates else 0.2):
+                first, last = [stretch[0], *updates][-1] + 1, [*uses, len(steps)][0]
+                send = sorted(rng.randint(first, last) for _ in range(2))
+                transfers.append(Transfer(b.ids[row], "host", *send))
+                free_from = max(free_from, send[1])
+    rng.shuffle(transfers)
+    on_host = tuple(b.ids[row] for row in chosen)
+    return replace(schedule, transfers=tuple(transfers), on_host=on_host)
+
+
 def valid_plans(seeds):
     for seed in seeds:
         trace = program(seed)
@@ -123,5 +153,11 @@ def mutated(plan, rng):
             lambda: with_transfer(plan, i, to="host" if t.to == "device" else "device"),
             lambda: replace(plan, transfers=plan.transfers[:i] + plan.transfers[i + 1 :]),
             lambda: replace(plan, transfers=(*plan.transfers, t)),
+        ]
+    if plan.on_host:
+        changes += [
+            lambda: replace(plan, version=2),
+            lambda: replace(plan, on_host=plan.on_host[1:]),
+            lambda: replace(plan, on_host=(*plan.on_host, rng.choice(plan.ids))),
         ]
     return rng.choice(changes)()

@@ -24,6 +24,12 @@ _MESSAGES = {
     "out-of-sequence": "{when} is random or runs once, and comes after a later one of those",
     "ran-twice": "{when} has its effect a second time",
     "needs-version-2": "the plan reorders or transfers at {when}, but is of version 1",
+    "needs-version-3": "{buffer} lives on the host, but the plan is older than version 3",
+    "not-for-host": "{buffer} cannot live on the host, or is named twice",
+    "never-fetched": "{buffer} lives on the host, and nothing fills its placement at {when}",
+    "two-copies": "{buffer} is fetched before {when}, while another copy is on the device",
+    "stale-copy": "{buffer} is fetched before {when}, but the host's copy is stale",
+    "lost-update": "an update of {buffer} is lost: the host's copy is stale at the finish",
     "outside-arena": "{buffer} lies outside the arena",
     "not-placeable": "{buffer} is placed, but is a view or is external",
     "placed-twice": "{buffer} is placed twice",
@@ -71,7 +77,7 @@ def try_replay(
     failure, whole = None, full_size or (full_size is None and picked == "gpu")
     if whole:
         try:
-            if picked == "host" and plan.peak_bytes + _sent_bytes(trace, plan) > _host_memory():
+            if picked == "host" and plan.peak_bytes + _copied_bytes(trace, plan) > _host_memory():
                 raise MemoryError
             failure = run(trace, plan, False)
         except MemoryError:
@@ -104,9 +110,8 @@ def replay(
     return outcome
 
 
-def _sent_bytes(trace: Trace, plan: Plan) -> int:
-    buffer, to_device = plan.transfer_table.reshape(-1, 4).T[:2]
-    return sum(trace.buffers.size[buffer[to_device == 0]].tolist())
+def _copied_bytes(trace: Trace, plan: Plan) -> int:
+    return sum(trace.buffers.size[list(set(plan.transfer_table[::4].tolist()))].tolist())
 
 
 def _host_memory() -> int:

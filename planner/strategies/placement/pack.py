@@ -48,7 +48,8 @@ def _proof_covers(request: Request, plan: Plan) -> bool:
     if (trace.buffers.overwrites == NONE).all():
         return True
     arena = plan.peak_bytes - trace.external_bytes(unit)
-    return arena == lifetimes.peak(trace, plan.schedule, unit, False, plan.transfer_table)
+    tables = plan.transfer_table, plan.on_host_rows
+    return arena == lifetimes.peak(trace, plan.schedule, unit, False, *tables)
 
 
 def _run(request: Request, options: PackOptions) -> Planned:

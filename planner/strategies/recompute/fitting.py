@@ -9,7 +9,7 @@ import numpy as np
 
 from planner._native import lifetimes
 from planner.core.errors import BudgetError, NotApplicableError
-from planner.core.schedule import Schedule, ScheduleLike, transfer_table
+from planner.core.schedule import Schedule, ScheduleLike
 from planner.core.verify import verify
 from planner.strategies.placement.pack import pack_schedule
 from planner.strategies.recompute.floor import size_unit, target_bytes
@@ -41,8 +41,8 @@ class Deadline:
 
 def live_bytes(request: Request, schedule: ScheduleLike) -> int:
     trace, unit, whole = request.trace, size_unit(request), Schedule.of(schedule)
-    transfers = transfer_table(whole.transfers, trace.buffers.ids)
-    return lifetimes.peak(trace, whole.steps, unit, False, transfers) + trace.external_bytes(unit)
+    tables = whole.tables(trace.buffers.ids)
+    return lifetimes.peak(trace, whole.steps, unit, False, *tables) + trace.external_bytes(unit)
 
 
 def standing(request: Request, planned: Planned) -> tuple[int, int]:

@@ -21,6 +21,7 @@ class JointOptions(RematOptions, frozen=True, kw_only=True):
     reorder: bool = True
     recompute: bool = True
     offload: bool = True  # only where the request has a link
+    host_sources: bool = True  # weights and other sources may live on the host; needs a link too
 
 
 def joint_scheduler(request: Request, options: JointOptions) -> JointScheduler:
