@@ -32,6 +32,12 @@ def test_an_operator_costs_what_a_generated_kernel_for_it_does(card):
     assert product_ns > 4 * sum_ns
 
 
+def test_a_product_costs_the_same_with_out():
+    a, b, out = halves(4096, 512), halves(512, 8192), halves(4096, 8192)
+    with_out = operator_costs(aten.mm.out, (a, b), {"out": out}, out, CARDS["h100"])
+    assert with_out == costs_of(aten.mm.default, a, b)
+
+
 def test_a_view_is_free_and_a_strided_softmax_copies_its_input():
     a = halves(64, 32)
     assert costs_of(aten.t.default, a) == (0, 0)

@@ -1,6 +1,7 @@
 """The time that a call would take on a GPU, and its workspace, from its shapes alone."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from math import prod
 from typing import Any
 
@@ -60,6 +61,13 @@ def operator_costs(
 def reads_arguments(operator: Operator) -> bool:
     """Whether its estimates depend on more than its tensors."""
     return aten.is_attention(operator.name) or "convolution" in operator.name
+
+
+def _without_out(call: Call) -> Call:
+    """An `out=` tensor is not read, and must not be taken for a product's factor."""
+    if not (call.operator.has_out and call.written):
+        return call
+    return replace(call, inputs=call.inputs[: -len(call.written)])
 
 
 def _bytes(operand: Operand) -> int:
@@ -155,6 +163,7 @@ def _bandwidth(call: Call) -> float:
 def nanoseconds(call: Call, card: Card) -> int:
     if call.is_view or "empty" in call.operator.name:
         return 0
+    call = _without_out(call)
     moved = _moved_bytes(call)
     if flops := _flops(call):
         working = max(costs.computing_ns(flops, *_rate(call, card)), costs.moving_ns(moved, card))
@@ -173,6 +182,7 @@ def _attention_backward_workspace(call: Call) -> int:
 
 def workspace(call: Call) -> int:
     """The temporaries of PyTorch's CUDA kernels that grow with their inputs."""
+    call = _without_out(call)
     name, inputs = call.operator.name, call.inputs
     if aten.is_attention(name) and name.endswith("backward"):
         return _attention_backward_workspace(call)

@@ -66,6 +66,7 @@ class Operator:
         self.is_batch_norm = self.is_builtin and aten.is_batch_norm(self.name)
         self.is_collective = "c10d" in function.namespace
         self.is_elementwise = torch.Tag.pointwise in tags or aten.is_elementwise(self.name)
+        self.has_out = any(argument.is_out for argument in schema.arguments)
         self._is_seeded = torch.Tag.nondeterministic_seeded in tags
         self._positions = {argument.name: at for at, argument in enumerate(schema.arguments)}
         self._defaults = {argument.name: argument.default_value for argument in schema.arguments}
