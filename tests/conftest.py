@@ -7,7 +7,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from planner.strategies import registry
-from tests.stand_in.fixture import on_stand_in, uses_real_gpu  # noqa: F401
+from tests.stand_in.fixture import on_stand_in, uses_real_gpu, with_filters  # noqa: F401
 
 settings.register_profile(
     "seeded",
@@ -36,7 +36,8 @@ def pytest_pyfunc_call(pyfuncitem):
     names = inspect.signature(pyfuncitem.obj).parameters
     arguments = {name: pyfuncitem.funcargs[name] for name in names}
     call = pyfuncitem._request.getfixturevalue("on_stand_in")
-    call(partial(pyfuncitem.obj, **arguments), **marker.kwargs)
+    filters = [text for mark in pyfuncitem.iter_markers("filterwarnings") for text in mark.args]
+    call(with_filters, filters, partial(pyfuncitem.obj, **arguments), **marker.kwargs)
     return True
 
 

@@ -34,6 +34,8 @@ class NotApplicableError(PlannerError):
 class BudgetError(PlannerError):
     """No plan was found that fits the budget. `least_bytes`, where known, is one that does."""
 
+    result: object = None  # from `optimize`: what the step returned in the call that was recorded
+
     def __init__(self, message: str = "", least_bytes: int | None = None) -> None:
         super().__init__(message)
         self.least_bytes = least_bytes

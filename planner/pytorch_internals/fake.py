@@ -178,7 +178,7 @@ def finished_work(result: Any) -> Any:
     """What a collective returns."""
     future: torch.futures.Future[Any] = torch.futures.Future()
     future.set_result(result)
-    return torch._C._distributed_c10d._create_work_from_future(future).boxed()  # type: ignore[attr-defined]
+    return torch._C._distributed_c10d._create_work_from_future(future).boxed()
 
 
 def register_fake_process_group() -> None:

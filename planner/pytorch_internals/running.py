@@ -1,4 +1,4 @@
-"""What running a step inside a plan needs from PyTorch: storages, saved state and settings."""
+"""What running a step inside a plan needs from PyTorch: storages and settings."""
 
 import ctypes
 import sys
@@ -140,18 +140,6 @@ def unobserved() -> Iterator[None]:
     """No mode and no subclass sees what is done to tensors."""
     with _C._DisableTorchDispatch(), _C.DisableTorchFunction():
         yield
-
-
-def hooks_of(tensor: torch.Tensor) -> list[Any]:
-    return [tensor._backward_hooks, tensor._post_accumulate_grad_hooks]
-
-
-def version_of(tensor: torch.Tensor) -> int:
-    return tensor._version
-
-
-def set_version(tensor: torch.Tensor, version: int) -> None:
-    _C._autograd._unsafe_set_version_counter((tensor,), (version,))
 
 
 def noticing_compiled_calls(notice: Callable[[], None]) -> AbstractContextManager[object]:

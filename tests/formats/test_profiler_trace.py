@@ -130,7 +130,7 @@ def test_a_fresh_recording(tmp_path):
     assert made == [(4000, 1, 3), (4000, 2, 5), (c.nbytes, 4, 5)]
 
 
-@pytest.mark.gpu
+@pytest.mark.cuda(dry=True)
 def test_a_fresh_gpu_recording_has_pytorchs_own_peak(tmp_path):
     torch = pytest.importorskip("torch")
     network = torch.nn.Sequential(*(torch.nn.Linear(256, 256) for _ in range(4))).cuda()

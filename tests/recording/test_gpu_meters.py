@@ -40,7 +40,7 @@ def test_workspace_unseen_memory_and_event_overhead_are_taken_from_the_readings(
     assert trace.ops.cost.tolist() == [1_000_000 - 5000] * 2
 
 
-@pytest.mark.gpu
+@pytest.mark.cuda(dry=True)
 @pytest.mark.parametrize("name", RECIPES)
 def test_the_peak_is_that_of_an_unwatched_step(name):
     job = Training(name, "cuda")

@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 import planner
 from planner.core.records import buffer_records, op_records
 
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 
 
 class Recording:
@@ -281,12 +281,21 @@ def test_without_pytorch_the_error_says_how_to_install_it(use):
     assert "pip install '.[torch]'" in stderr.splitlines()[-1]
 
 
-@pytest.mark.gpu
-def test_cuda_costs_are_the_kernels_and_the_peak_is_pytorchs():
+def warm_product():
     x = torch.ones(8192, 8192, device="cuda")
     (x @ x).relu().sum()
     torch.cuda.reset_peak_memory_stats()
-    recording = Recording(lambda: (x @ x).relu())
+    return Recording(lambda: (x @ x).relu())
+
+
+@pytest.mark.gpu
+def test_cuda_costs_are_the_kernels():
+    recording = warm_product()
     assert recording.op("mm").cost > 5 * recording.op("relu").cost
+
+
+@pytest.mark.cuda(dry=True)
+def test_the_cuda_peak_is_pytorchs():
+    recording = warm_product()
     assert recording.trace.live_bytes == torch.cuda.max_memory_allocated()
     assert recording.trace.source["device"] == torch.cuda.get_device_name()

@@ -10,6 +10,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from tests.stand_in import attention, log, runtime, twins
+from tests.stand_in.normalization import CPU_FORMS
 
 # These launch nothing that gives a value, so PyTorch's own kernels serve.
 _OWN = """empty empty_strided resize_ set_ as_strided as_strided_ view _reshape_alias unfold
@@ -59,6 +60,8 @@ def _replacement(op, dry):
         return partial(_attention, op, None if "cudnn" in name else _own_kernel(op))
     if name in LIBRARY:
         return partial(_library_call, op)
+    if name in CPU_FORMS and not op._schema.is_mutable and ("cudnn" in name or not dry):
+        return partial(_by_cpu_form, op, CPU_FORMS[name])
     if name == "copy":
         return partial(_copy, _own_kernel(op))
     if not dry:
@@ -143,6 +146,13 @@ def _attention(op, own, *args, **kwargs):
     results = own(*args, **kwargs) if own else twins.empty_results(op, args, kwargs)
     if not runtime.is_dry():
         attention.compute(op, args, kwargs, results)
+    return results
+
+
+def _by_cpu_form(op, form, *args):
+    results = twins.empty_results(op, args, {})
+    if not runtime.is_dry():
+        twins.fill(results, form(*tree_map(twins.on_host, args)))
     return results
 
 

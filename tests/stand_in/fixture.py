@@ -6,10 +6,12 @@ import signal
 import subprocess
 import sys
 import tempfile
+import warnings
 from pathlib import Path
 
 import cloudpickle
 import pytest
+from _pytest.config import parse_warning_filter
 
 from tests.stand_in import runtime
 
@@ -24,6 +26,13 @@ def python(dry=False):
         sys.executable,
         *([] if uses_real_gpu() else ["-m", "tests.stand_in"] + ["--dry"] * dry),
     ]
+
+
+def with_filters(filters, test):
+    """`filters` are the arguments of a test's `filterwarnings` marks, the nearest first."""
+    for text in reversed(filters):
+        warnings.filterwarnings(*parse_warning_filter(text, escape=False))
+    test()
 
 
 class _Servers:

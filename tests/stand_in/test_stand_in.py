@@ -64,6 +64,19 @@ def test_compiled_and_eager_steps_give_the_cpus_gradients():
 
 
 @pytest.mark.cuda
+def test_kernels_that_only_cuda_has_give_the_cpus_values():
+    def outcome(device):
+        torch.manual_seed(0)
+        norms = torch.nn.Sequential(torch.nn.BatchNorm2d(4), torch.nn.RMSNorm(8)).to(device)
+        x = torch.randn(2, 4, 8, 8).to(device).requires_grad_()
+        return torch.autograd.grad(
+            norms(x).sin().sum(), [x, *norms.parameters()]
+        ), norms.state_dict()
+
+    torch.testing.assert_close(outcome("cuda"), outcome("cpu"), check_device=False)
+
+
+@pytest.mark.cuda
 def test_a_generator_that_is_put_back_repeats_its_draws():
     state = torch.cuda.get_rng_state()
     first, second = (torch.rand(8, device="cuda") for _ in range(2))

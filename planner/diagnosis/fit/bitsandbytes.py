@@ -47,7 +47,7 @@ class _FourBitLinear(nn.Module):
         return self.weight.new_zeros(self._shape, dtype=self._dtype)
 
     def forward(self, inputs: Tensor) -> Tensor:
-        product: Tensor = _Product.apply(inputs.to(self._dtype), self)  # type: ignore[no-untyped-call]
+        product: Tensor = _Product.apply(inputs.to(self._dtype), self)
         return product.to(inputs.dtype)
 
 

@@ -1,1 +1,1 @@
-"""Plans applied to PyTorch. `optimize` goes from `capture` through `lowering` to `runners`."""
+"""Plans applied to PyTorch."""
