@@ -61,20 +61,30 @@ cdef extern from "recompute/remat.hpp" namespace "planner" nogil:
     vector[i64] adjust(const StorageGraph&, const RematGoal&, Column) except +raise_in_python
 
 cdef extern from "joint/joint.hpp" namespace "planner" nogil:
+    cdef cppclass Setting:
+        Graph graph
+        i64 unit, link_bytes_per_second, host_budget
+
     cdef cppclass Techniques:
         bint reorder, recompute
-        i64 link_bytes_per_second, host_budget
+        Column sources
+        i64 first_of_optimizer
 
     cdef cppclass Timetable:
-        vector[i64] schedule, transfers
+        vector[i64] schedule, transfers, on_host
+        i64 peak, cost
 
     cdef cppclass JointSearch:
-        JointSearch(const Graph&, i64 unit, const Techniques&) except +raise_in_python
-        Timetable search(const RematGoal&, Column start) except +raise_in_python
-        Timetable adjust(const RematGoal&) except +raise_in_python
+        JointSearch(const Setting&, const Techniques&)
+        vector[Timetable] search(const RematGoal&, Column start) except +raise_in_python
+        Timetable adjust(int answer, const RematGoal&) except +raise_in_python
         i64 work()
 
-    Floor operand_floor(const Graph&, const StorageGraph&) except +raise_in_python
+cdef extern from "joint/floor.hpp" namespace "planner" nogil:
+    Floor operand_floor(const Graph&, const StorageGraph&, bint) except +raise_in_python
+
+cdef extern from "joint/eager_order.hpp" namespace "planner" nogil:
+    vector[i64] eager_order(const Graph&, i64 first) except +raise_in_python
 
 
 cdef RematGoal goal_of(i64 budget, double effort, double time_limit, u64 seed):
@@ -102,9 +112,13 @@ cdef class Scheduler:
             floor = memory_floor(self.model.get()[0])
         return floor.bytes, floor.op
 
-    def operand_floor(self):
-        cdef Floor floor = operand_floor(self.graph, self.model.get()[0])
+    def operand_floor(self, bint host_sources):
+        cdef Floor floor = operand_floor(self.graph, self.model.get()[0], host_sources)
         return floor.bytes, floor.op
+
+    def eager_order(self, i64 first):
+        cdef vector[i64] order = eager_order(self.graph, first)
+        return take_array(order)
 
     def least_reached(self):
         cdef i64 peak
@@ -155,35 +169,58 @@ cdef class Scheduler:
         return take_array(schedule)
 
 
-cdef class JointScheduler:
-    """Like Scheduler, but each answer is a schedule in any order, and a table of transfers."""
+cdef tuple take_timetable(Timetable& found):
+    return (
+        take_array(found.schedule),
+        take_array(found.transfers),
+        take_array(found.on_host),
+        found.peak,
+        found.cost,
+    )
 
-    cdef object trace  # keeps alive what the search borrows
+
+cdef class JointScheduler:
+    """Each answer is a schedule in any order, a table of transfers, the sources on the host, the
+    peak of live bytes and the added time."""
+
+    cdef object trace, sources  # keep alive what the search borrows
     cdef unique_ptr[JointSearch] native
 
-    def __cinit__(self, trace, i64 unit, bint reorder, bint recompute, i64 link, i64 host_budget):
-        cdef Graph graph = as_graph(trace)
+    def __cinit__(
+        self,
+        trace,
+        i64 unit,
+        i64 link,
+        i64 host_budget,
+        *,
+        bint reorder,
+        bint recompute,
+        sources,
+        i64 first_of_optimizer,
+    ):
+        cdef Setting setting
         cdef Techniques techniques
+        self.trace, self.sources = trace, sources
+        setting.graph, setting.unit = as_graph(trace), unit
+        setting.link_bytes_per_second, setting.host_budget = link, host_budget
         techniques.reorder, techniques.recompute = reorder, recompute
-        techniques.link_bytes_per_second, techniques.host_budget = link, host_budget
-        self.trace = trace
-        with nogil:
-            self.native.reset(new JointSearch(graph, unit, techniques))
+        techniques.sources, techniques.first_of_optimizer = as_column(sources), first_of_optimizer
+        self.native.reset(new JointSearch(setting, techniques))
 
     def search(self, i64 budget, start, double effort, double time_limit, u64 seed):
         cdef RematGoal goal = goal_of(budget, effort, time_limit, seed)
         cdef Column steps = as_column(start)
-        cdef Timetable found
+        cdef vector[Timetable] found
         with nogil:
             found = self.native.get().search(goal, steps)
-        return take_array(found.schedule), take_array(found.transfers)
+        return [take_timetable(found[i]) for i in range(found.size())]
 
-    def adjust(self, i64 budget, double effort, double time_limit, u64 seed):
+    def adjust(self, int answer, i64 budget, double effort, double time_limit, u64 seed):
         cdef RematGoal goal = goal_of(budget, effort, time_limit, seed)
         cdef Timetable found
         with nogil:
-            found = self.native.get().adjust(goal)
-        return take_array(found.schedule), take_array(found.transfers)
+            found = self.native.get().adjust(answer, goal)
+        return take_timetable(found)
 
     def work(self):
         return self.native.get().work()

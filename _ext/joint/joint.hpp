@@ -1,41 +1,42 @@
-// One search over order, recomputation and transfers. docs/joint.md describes the method.
+// The searches over order, recomputation and transfers. docs/joint.md describes the method.
+//
+// Each search uses some of the techniques, and gives the same answer whichever others are allowed.
+// All that are allowed run, so allowing one more technique only adds answers.
 #pragma once
 
 #include <memory>
+#include <vector>
 
-#include "joint/floor.hpp"
-#include "recompute/remat.hpp"
+#include "joint/search.hpp"
 
 namespace planner {
 
-struct Timetable {
-  std::vector<i64> schedule;
-  std::vector<i64> transfers;  // the fields of each Transfer, in the order of issue
-};
-
 struct Techniques {
   bool reorder = true, recompute = true;
-  i64 link_bytes_per_second = 0;  // 0 allows no transfers
-  i64 host_budget = kForever;
+  Column sources;                     // those that may live on the host
+  i64 first_of_optimizer = kForever;  // the operator from which `eager_order` moves them up
 };
 
 class JointSearch {
  public:
-  JointSearch(const Graph& graph, i64 unit, const Techniques& techniques);
-  ~JointSearch();
+  JointSearch(const Setting& setting, const Techniques& techniques)
+      : setting_(setting), techniques_(techniques) {}
 
-  // The best that it finds, which may be over budget. `start` is in the recorded order.
-  Timetable search(const RematGoal& goal, Column start);
+  // The answer of each search, which may be over budget. `start` is in the recorded order.
+  std::vector<Timetable> search(const RematGoal& goal, Column start);
 
-  // A shorter search that stays near the result of `search`, for a budget a little lower. The
-  // goal's effort plays no part: the work is a share of what `search` took.
-  Timetable adjust(const RematGoal& goal);
+  // What the search behind one of those answers finds for a budget a little lower.
+  Timetable adjust(int answer, const RematGoal& goal) { return searches_.at(answer)->adjust(goal); }
 
   i64 work() const;  // counted so far
 
  private:
-  class State;
-  std::unique_ptr<State> state_;
+  template <class Kind>
+  Kind& add(auto... arguments);
+
+  const Setting setting_;
+  const Techniques techniques_;
+  std::vector<std::unique_ptr<Search>> searches_;
 };
 
 }  // namespace planner

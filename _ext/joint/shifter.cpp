@@ -39,21 +39,23 @@ void Shifter::for_each_obstacle(int run, bool later, auto visit) {
     }
     return;
   }
-  const auto visit_last_write = [&](int storage, int by) {
-    const auto& events = timeline_.events(storage);
-    int i = timeline_.events_before(storage, run);
-    const auto counts = [&](const Timeline::Event& event) {
-      return event.writes() && (by == kNone || timeline_[event.run].op == by);
-    };
-    for (; i && !counts(events[i - 1]); --i) ++timeline_.work;
+  for (const auto& read : graph_.reads(op)) {
+    if (graph_.storages[read.storage].producer == kNone) continue;
+    const auto& events = timeline_.events(read.storage);
+    int i = timeline_.events_before(read.storage, run);
+    for (; i && !events[i - 1].writes(); --i) ++timeline_.work;
     if (i) visit(events[i - 1].run);
     timeline_.work += kStorageWork;
-  };
-  for (const auto& read : graph_.reads(op)) {
-    if (graph_.storages[read.storage].producer != kNone) visit_last_write(read.storage, kNone);
   }
   if (!first) return;
-  for (int closed : precedence_.closed_by(op)) visit_last_write(graph_.writes(closed)[0], closed);
+  // Every run of them counts, since the last may be taken along, and that may pass the others.
+  for (int closed : precedence_.closed_by(op)) {
+    const auto& events = timeline_.events(graph_.writes(closed)[0]);
+    for (const auto& event : events) {
+      if (timeline_[event.run].op == closed) visit(event.run);
+    }
+    timeline_.work += kStorageWork + std::ssize(events);
+  }
 }
 
 // kNone if a run may go to the very start.

@@ -1,6 +1,10 @@
 #include "joint/timetable.hpp"
 
 #include <algorithm>
+#include <array>
+#include <cmath>
+
+#include "core/lifetimes.hpp"
 
 namespace planner {
 namespace {
@@ -28,6 +32,25 @@ void start_fetches_late(std::vector<Transfer>& fetches, const LinkTerms& link,
     const double* too_late = std::upper_bound(&clock[fetch->start], &clock[fetch->end], latest);
     fetch->start = std::max<i64>(fetch->start, too_late - clock.data() - 1);
   }
+}
+
+// The sends must be listed in the order of issue, and the fetches likewise after them.
+double duration(const Setting& setting, const std::vector<i64>& schedule, Transfers transfers) {
+  const auto first_fetch = std::ranges::find(transfers, 1, &Transfer::to_device);
+  std::array next{transfers.begin(), first_fetch}, last{first_fetch, transfers.end()};
+  std::vector<std::array<double, 2>> due(schedule.size() + 1);
+  double clock = 0, free_at[2] = {};
+  for (i64 step = 0; step <= std::ssize(schedule); ++step) {
+    for (int way : {0, 1}) {
+      for (auto& t = next[way]; t != last[way] && t->start == step; ++t) {
+        const double copying = setting.graph.size[t->buffer] * 1e9 / setting.link_bytes_per_second;
+        due[t->end][way] = free_at[way] = std::max(free_at[way], clock) + std::ceil(copying);
+      }
+      clock = std::max(clock, due[step][way]);
+    }
+    if (step < std::ssize(schedule)) clock += setting.graph.cost[schedule[step]];
+  }
+  return clock;
 }
 
 }  // namespace
@@ -64,10 +87,23 @@ Timetable timetable_of(const Graph& graph, const StorageGraph& model, const Link
   end_sends_early(sends, link, clock);
   start_fetches_late(fetches, link, clock);
   for (const auto* way : {&sends, &fetches}) {
-    for (const auto& [buffer, to_device, start, end] : *way) {
-      timetable.transfers.insert(timetable.transfers.end(), {buffer, to_device, start, end});
-    }
+    for (const Transfer& transfer : *way) timetable.add(transfer);
   }
+  return timetable;
+}
+
+Timetable measured(const Setting& setting, Timetable timetable) {
+  const Graph& graph = setting.graph;
+  const Transfers transfers = as_transfers(timetable.transfers.data(), timetable.transfers.size());
+  const Copies copies =
+      find_copies(graph, timetable.schedule, Release::kAfterLastRead, transfers, timetable.on_host);
+  timetable.peak = peak_bytes(graph, copies, setting.unit);
+  for (i64 b = 0; b < graph.buffers(); ++b) {
+    if (graph.external[b]) timetable.peak += round_up(graph.size[b], setting.unit);
+  }
+  double added = duration(setting, timetable.schedule, transfers);
+  for (i64 op = 0; op < graph.ops(); ++op) added -= graph.cost[op];
+  timetable.cost = std::clamp(added, 0.0, kMostStall);
   return timetable;
 }
 

@@ -68,9 +68,9 @@ std::vector<int> splice(const std::vector<int>& outer, const std::vector<int>& i
   return steps;
 }
 
-class Search {
+class RematSearch {
  public:
-  Search(const StorageGraph& model, const RematGoal& goal)
+  RematSearch(const StorageGraph& model, const RematGoal& goal)
       : model_(model), random_(goal.seed), work_(default_work(model) * goal.effort) {
     settings_.budget = std::max(goal.budget, memory_floor(model).bytes);
     settings_.stop_after(goal.time_limit);
@@ -170,7 +170,7 @@ class Search {
 
 std::vector<i64> remat(const Graph& graph, const StorageGraph& model, const RematGoal& goal,
                        const std::vector<Column>& rivals) {
-  Search search(model, goal);
+  RematSearch search(model, goal);
   search.explore(kOpeningShare, kFreshInOpening);
   for (Column schedule : rivals) search.consider(schedule);
   search.consider_online(graph);
@@ -179,13 +179,13 @@ std::vector<i64> remat(const Graph& graph, const StorageGraph& model, const Rema
 }
 
 std::vector<i64> adjust(const StorageGraph& model, const RematGoal& goal, Column schedule) {
-  Search search(model, goal);
+  RematSearch search(model, goal);
   search.refine(model.without_views(schedule), kLeastHeat);
   return model.with_views(search.best().steps);
 }
 
 i64 least_reached(const StorageGraph& model) {
-  Search search(model, {.budget = 0, .effort = kQuickEffort});
+  RematSearch search(model, {.budget = 0, .effort = kQuickEffort});
   search.refine(checkpoint(model, 0).steps, 1);
   return search.best().peak;
 }

@@ -88,7 +88,8 @@ def host_rows(on_host: Sequence[str], ids: Sequence[str]) -> Column:
 
 def transfers_in(table: Column, ids: Sequence[str]) -> tuple[Transfer, ...]:
     """The reverse of `transfer_table`."""
-    rows = table.reshape(-1, len(Transfer._fields)).tolist()
-    transfers = _FromTable(Transfer(ids[row], DIRECTIONS[to], *span) for row, to, *span in rows)
+    rows, ways, starts, ends = table.reshape(-1, len(Transfer._fields)).T.tolist()
+    names, directions = map(ids.__getitem__, rows), map(DIRECTIONS.__getitem__, ways)
+    transfers = _FromTable(map(Transfer._make, zip(names, directions, starts, ends, strict=True)))
     transfers.table, transfers.ids = column(table), ids
     return transfers

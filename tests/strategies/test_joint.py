@@ -26,11 +26,11 @@ def added_time(figures):
 def random_requests(seeds):
     for seed in seeds:
         rng = Random(seed)
-        trace = reordering.program(seed, rng.choice([8, 14, 40]))
+        trace = reordering.program(seed, rng.choice([8, 14, 40]), weights=rng.choice([0, 4]))
         link = rng.choice([None, 10**9, 10**11])
         host_budget = rng.choice([None, None, 100, 1200]) if link else None
         budget_on = rng.choice(["arena", "live"])
-        floor = operand_floor(make_request(trace, budget_on=budget_on)).bytes
+        floor = operand_floor(make_request(trace, budget_on=budget_on), bool(link)).bytes
         budget = rng.randint(floor, max(floor, trace.lower_bound_bytes()))
         yield make_request(trace, budget, budget_on=budget_on, link=link, host_budget=host_budget)
 
@@ -42,23 +42,26 @@ def test_on_random_programs_its_plans_are_valid_and_never_worse_than_remat():
         assert joint.status in ("ok", "over-budget"), joint.reason
         plan, figures = joint.answer.plan, joint.figures
         assert planner.replay(request.trace, plan, "host", full_size=True).ok
-        assert figures.peak_bytes >= operand_floor(request).bytes
+        assert figures.peak_bytes >= operand_floor(request, bool(plan.on_host)).bytes
         assert figures.host_bytes <= (request.host_budget or figures.host_bytes)
-        assert request.link or not plan.transfers
-        assert plan.version == 1 + bool(plan.transfers or plan.reordered)
+        assert request.link or not (plan.transfers or plan.on_host)
+        assert plan.version == (3 if plan.on_host else 1 + bool(plan.transfers or plan.reordered))
         if remat.status == "ok":
             assert joint.status == "ok"
             assert added_time(figures) <= added_time(remat.figures)
-        seen.update(reordered=plan.reordered, offloads=bool(plan.transfers))
+        seen.update(
+            reordered=plan.reordered, offloads=bool(plan.transfers), on_host=bool(plan.on_host)
+        )
         seen.update(rescued=joint.status != remat.status)
     assert min(seen.values()) > 20, seen
 
 
-@pytest.mark.parametrize("switches", ["", "reorder=false", "recompute=false"])
+@pytest.mark.parametrize("switches", ["", "reorder=false", "recompute=false", "host_sources=false"])
 def test_its_plans_pass_the_rules_in_plain_python(switches):
     for request in random_requests(range(300, 360)):
         found = attempt(request, choose(f"joint:effort=0.05,{switches}"))
         assert not (found.answer.plan.reordered and switches == "reorder=false")
+        assert not (found.answer.plan.on_host and switches == "host_sources=false")
         theirs = plans.second_opinion(request.trace, found.answer.plan)
         assert theirs == {name: getattr(found.figures, name) for name in theirs}
 

@@ -1,4 +1,4 @@
-"""The pass `split`: chains that work on each row alone run a few rows at a time."""
+"""The pass `split`: chains run a few rows at a time, and optimizers a parameter at a time."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -14,6 +14,7 @@ from planner.passes.baseline import BEFORE_SPLIT, as_recorded
 from planner.passes.editing import Draft
 from planner.passes.splitting.chains import Chain, find_chains, forget_shape_reads
 from planner.passes.splitting.ordering import split_chains
+from planner.passes.splitting.updates import cut_by_parameter, cuttable
 
 _PART_COUNTS = (2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128, 256)  # of the chain that needs most
 _QUICK_EFFORT, _CAREFUL_EFFORT = 0.01, 0.3
@@ -27,12 +28,20 @@ class _Standing(NamedTuple):
     fits: bool
     amount: float  # the time that a plan takes if one fits, and otherwise the memory it needs
 
+    def beats(self, other: "_Standing", step_time: int) -> bool:
+        if self.fits != other.fits:
+            return self.fits
+        worth = _WORTH_TIME * step_time if self.fits else _WORTH_MEMORY * other.amount
+        return self.amount < other.amount - worth
+
 
 def splittable(trace: Trace) -> Column:
     """The rows of the operators that the pass can split."""
     if not (trace.buffers.shape and trace.ops.arguments):
         return column([])
-    return column(sorted(at for chain in find_chains(Draft(trace)) for at in chain.cuts))
+    draft = Draft(trace)
+    by_rows = [at for chain in find_chains(draft) for at in chain.cuts]
+    return column(sorted([*by_rows, *cuttable(draft)]))
 
 
 def split(trace: Trace, budget: BudgetLike | None = None) -> Trace:
@@ -43,25 +52,38 @@ def split(trace: Trace, budget: BudgetLike | None = None) -> Trace:
     draft = Draft(trace)
     draft.need_operators()
     chains = find_chains(draft)
-    if not chains:
+    if not chains and not cuttable(draft):
         has_shapes = trace.buffers.shape and trace.ops.arguments
         why = "it has no chain that" if has_shapes else "it lacks the shapes that tell what"
         return replace(trace, notes=(*trace.notes, f"nothing was split: {why} works row by row"))
     recorded = as_recorded(trace)
     limit = None if budget is None else Budget.parse(budget).bytes_of(recorded.live_bytes)
-    best, standing, misses = trace, _standing(trace, limit), 0
-    if standing == (True, trace.cost):
+    if limit is not None and trace.lower_bound_bytes() <= limit:
         return trace
-    for candidate in _candidates(trace, chains):
-        new = _standing(candidate, limit)
-        worth = _WORTH_TIME * recorded.cost if standing.fits else _WORTH_MEMORY * standing.amount
-        if new.fits > standing.fits or (
-            new.fits == standing.fits and new.amount < standing.amount - worth
-        ):
-            best, standing, misses = candidate, new, 0
+    by_rows, best = trace, _with_updates_cut(trace)
+    standing, misses = _standing(best, limit), 0
+    for rows in _candidates(trace, chains):
+        candidate = _with_updates_cut(rows)
+        if (new := _standing(candidate, limit)).beats(standing, recorded.cost):
+            by_rows, best, standing, misses = rows, candidate, new, 0
         elif (misses := misses + 1) == _PATIENCE + (limit is not None and not standing.fits):
             break
+    # An early update ends the repeats of all that read the weight, which can be dear.
+    if best is not by_rows and _standing(by_rows, limit).beats(standing, recorded.cost):
+        best = by_rows
     return best if best is trace or limit is None or _pays(best, trace, limit) else trace
+
+
+def _with_updates_cut(trace: Trace) -> Trace:
+    cut, operators = cut_by_parameter(trace)
+    if not operators:
+        return trace
+    source = {
+        **trace.source,
+        BEFORE_SPLIT: as_recorded(trace)._asdict(),
+        "split_by_parameter": operators,
+    }
+    return replace(cut, source=source)
 
 
 def _pays(parted: Trace, whole: Trace, budget: int) -> bool:
@@ -89,7 +111,7 @@ def _counts(chains: list[Chain], most: int) -> list[tuple[Chain, int]]:
 
 
 def _candidates(trace: Trace, chains: list[Chain]) -> Iterator[Trace]:
-    tried = None
+    tried: list[tuple[Chain, int]] = []
     for most in _PART_COUNTS:
         if (counts := _counts(chains, most)) != tried:
             tried, draft = counts, Draft(trace)

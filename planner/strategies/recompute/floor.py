@@ -31,9 +31,11 @@ def memory_floor(request: Request) -> Floor:
     return Floor(*scheduler_for(request).floor())
 
 
-def operand_floor(request: Request) -> Floor:
-    """No plan of any kind is smaller: it holds the sources and one operator's operands."""
-    return Floor(*scheduler_for(request).operand_floor())
+def operand_floor(request: Request, host_sources: bool = False) -> Floor:
+    """No plan that keeps its sources on the device is smaller: it holds those and one operator's
+    operands. With `host_sources`, no plan of any kind is.
+    """
+    return Floor(*scheduler_for(request).operand_floor(host_sources))
 
 
 def target_bytes(request: Request) -> int:
@@ -55,22 +57,32 @@ def moment(request: Request, op: int) -> str:
 
 def explain_miss(request: Request, reorders: bool = False) -> str:
     """Whether a budget that was not met is proved impossible, and for which plans."""
-    floor, general = memory_floor(request), operand_floor(request)
-    plans = "every plan"
-    if reorders or general.bytes >= floor.bytes:
-        floor = general
-    else:
-        plans = "every plan in the recorded order without offloading"
+    floor, on_device, general = memory_floor(request), operand_floor(request), _least(request)
+    plans, unless = "every plan in the recorded order without offloading", ""
+    if reorders or on_device.bytes >= floor.bytes:
+        floor, plans, unless = on_device, "every plan", ", unless sources live on the host"
+    if (reorders and request.link) or general.bytes >= floor.bytes:
+        floor, plans, unless = general, "every plan", ""
     least = format_bytes(floor.bytes)
     if target_bytes(request) >= floor.bytes:
         return f"a plan that fits was not found, but one may exist (the floor is {least})"
     verdict = f"proved impossible: {plans} holds at least {least} at {moment(request, floor.op)}"
-    return verdict + _what_lowers(request, floor, general)
+    return verdict + unless + _what_lowers(request, floor, general)
+
+
+def _least(request: Request) -> Floor:
+    """The floor of every plan. The host can take no more of the sources than its budget."""
+    floor = operand_floor(request, host_sources=True)
+    if request.host_budget is None:
+        return floor
+    on_device, unit = operand_floor(request), size_unit(request)
+    rounding = int((-request.trace.buffers.size % unit)[request.trace.producer < 0].sum())
+    return max(floor, on_device._replace(bytes=on_device.bytes - request.host_budget - rounding))
 
 
 def _what_lowers(request: Request, floor: Floor, general: Floor) -> str:
     if floor.op in once(request, "splittable", lambda: splittable(request.trace)):
-        return "; --pass split runs that operator a few rows at a time, which lowers this floor"
+        return "; --pass split runs that operator in parts, which lowers this floor"
     if general.bytes <= target_bytes(request):
         return "; -s joint, which also reorders and with --link offloads, may go lower"
     return ""

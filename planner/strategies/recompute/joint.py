@@ -1,14 +1,20 @@
 """One search over order, recomputation and transfers. docs/joint.md describes the method."""
 
 from contextlib import suppress
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
 
 from planner._native.recompute import JointScheduler
-from planner.core.columns import Column
+from planner.core.columns import NONE, Column, column
 from planner.core.errors import NotApplicableError
 from planner.core.schedule import Schedule, transfers_in
+from planner.core.tables import KINDS
 from planner.core.units import MAX_BYTES
+from planner.passes.splitting.updates import first_of_optimizer
 from planner.strategies.placement.pack import pack_schedule
-from planner.strategies.recompute.fitting import Deadline, best_of, fit, standing
+from planner.strategies.recompute.fitting import Deadline, fit, standing
 from planner.strategies.recompute.floor import size_unit, target_bytes
 from planner.strategies.recompute.remat import RematOptions, plan_remat
 from planner.strategies.strategy import Planned, Request, Strategy
@@ -21,17 +27,35 @@ class JointOptions(RematOptions, frozen=True, kw_only=True):
     reorder: bool = True
     recompute: bool = True
     offload: bool = True  # only where the request has a link
-    host_sources: bool = True  # weights and other sources may live on the host; needs a link too
+    host_sources: bool = True  # only where it may offload
+
+
+class _Answer(NamedTuple):
+    steps: Column
+    transfers: Column
+    on_host: Column
+    live_bytes: int
+    added_time: int
+
+    def schedule(self, request: Request) -> Schedule:
+        ids = request.trace.buffers.ids
+        on_host = tuple(ids[row] for row in self.on_host.tolist())
+        return Schedule(self.steps, transfers_in(self.transfers, ids), request.link, on_host)
 
 
 def joint_scheduler(request: Request, options: JointOptions) -> JointScheduler:
+    trace = request.trace
+    # Kernels use a library's workspace without listing it, so it must stay.
+    movable = (trace.producer == NONE) & (trace.buffers.kind != KINDS.index("workspace"))
     return JointScheduler(
-        request.trace,
+        trace,
         size_unit(request),
-        options.reorder,
-        options.recompute,
         (request.link or 0) if options.offload else 0,
         MAX_BYTES if request.host_budget is None else request.host_budget,
+        reorder=options.reorder,
+        recompute=options.recompute,
+        sources=column(np.flatnonzero(movable & options.host_sources)),
+        first_of_optimizer=first_of_optimizer(trace),
     )
 
 
@@ -43,45 +67,53 @@ def _in_recorded_order(request: Request, options: JointOptions, deadline: Deadli
     return plan_remat(shared, RematOptions(effort=options.effort, seed=options.seed))
 
 
-def _search(deadline: Deadline, options: JointOptions, start: Planned) -> list[Planned]:
+def _search(deadline: Deadline, options: JointOptions, start: Planned) -> Planned:
     request = deadline.until()
     budget, scheduler = target_bytes(request), joint_scheduler(request, options)
-
-    def as_schedule(steps: Column, transfers: Column) -> Schedule:
-        return Schedule(steps, transfers_in(transfers, request.trace.buffers.ids), request.link)
-
     seconds = deadline.seconds_until(_SEARCH_DONE) or 0
-    steps = start.plan.schedule
-    best = as_schedule(*scheduler.search(budget, steps, options.effort, seconds, options.seed))
-    if best.same_as(start.plan.unplaced):
-        return []
+    found = scheduler.search(budget, start.plan.schedule, options.effort, seconds, options.seed)
+    answers = list(map(_Answer._make, found))
 
-    def within(limit: int) -> Schedule:
+    def promise(answer: _Answer) -> tuple[int, int]:
+        return max(answer.live_bytes, budget), request.trace.cost + answer.added_time
+
+    def within(index: int, limit: int) -> Schedule:
         if limit == budget:
-            return best
-        seconds = deadline.seconds_until() or 0
-        return as_schedule(*scheduler.adjust(limit, options.effort, seconds, options.seed + limit))
+            return answers[index].schedule(request)
+        seconds, seed = deadline.seconds_until() or 0, options.seed + limit
+        answer = _Answer(*scheduler.adjust(index, limit, options.effort, seconds, seed))
+        return answer.schedule(request)
 
-    return [fit(deadline.until(), within, 1 + _ADJUSTMENTS)]
+    best, standard = start, standing(request, start)
+    # Of equal answers, the one that most programs can follow comes first.
+    for index, answer in sorted(
+        enumerate(answers),
+        key=lambda pair: (promise(pair[1]), len(pair[1].on_host), len(pair[1].transfers)),
+    ):
+        if promise(answer) >= standard or (deadline.passed and best is not start):
+            break
+        with suppress(NotApplicableError):  # its schedule made two fixed offsets clash
+            planned = fit(deadline.until(), partial(within, index), 1 + _ADJUSTMENTS)
+            if (reached := standing(request, planned)) < standard:
+                best, standard = planned, reached
+    return best
 
 
 def _run(request: Request, options: JointOptions) -> Planned:
     deadline = Deadline(request)
     aimed = deadline.until()
-    plans = [_in_recorded_order(request, options, deadline)]
+    best = _in_recorded_order(request, options, deadline)
     has_freedom = options.reorder or (options.offload and request.link is not None)
-    is_free = standing(aimed, plans[0]) == (aimed.budget, request.trace.cost)
+    is_free = standing(aimed, best) == (aimed.budget, request.trace.cost)
     if has_freedom and not is_free and not deadline.passed:
-        with suppress(NotApplicableError):  # its schedule made two fixed offsets clash
-            plans += _search(deadline, options, plans[0])
-    target = aimed.budget if request.budget is None else None
-    return Planned(best_of(aimed, plans).plan, target_bytes=target)
+        best = _search(deadline, options, best)
+    return Planned(best.plan, target_bytes=aimed.budget if request.budget is None else None)
 
 
 JOINT = Strategy(
     "joint",
     "recompute",
-    "A search over order, recomputation and, given a link, offloading to the host.",
+    "A search over order, recomputation and, given a link, what waits on the host.",
     _run,
     JointOptions,
     reorders=True,

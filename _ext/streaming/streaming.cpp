@@ -1,0 +1,135 @@
+#include "streaming/streaming.hpp"
+
+#include <algorithm>
+#include <cmath>
+
+#include "core/interrupt.hpp"
+#include "recompute/cut.hpp"
+#include "streaming/timing.hpp"
+
+namespace planner {
+namespace {
+
+// Work is counted in units of about two nanoseconds, as in the annealing.
+constexpr double kWork = 4e7, kWorkPerStep = 150;
+constexpr double kFewestRounds = 2, kMostRounds = 60;
+
+// The slack first doubles, from nothing and then from a typical storage, while that pays.
+constexpr int kSlackPatience = 2;
+// The share by which prices move in a round. Higher ones make two selections take turns.
+constexpr double kPriceStep = 0.25;
+constexpr double kFirstSendPrice = 0.5;  // a step fetches at least what it sends, and often more
+
+// Each aim is a short run of remat, and a few rounds. Only the best gets a longer look.
+constexpr int kAims = 6;
+constexpr double kAimShare = 0.15, kRematEffort = 0.25;
+// Past this many operators, the fixed cost of a run of remat leaves time for fewer aims.
+constexpr double kOpsForAllAims = 15'000;
+
+}  // namespace
+
+StreamingSearch::StreamingSearch(const Setting& setting, std::vector<i64> order, Column sources, bool recompute)
+    : setting_(setting), order_(std::move(order)), sources_(sources) {
+  if (!recompute) return;
+  working_ = std::make_unique<WorkingGraph>(setting.graph, setting.unit, order_, sources);
+  model_ = std::make_unique<StorageGraph>(working_->graph, setting.unit);
+}
+
+void StreamingSearch::begin(const RematGoal& goal) {
+  goal_ = goal;
+  deadline_ = Deadline(goal.time_limit);
+  random_ = Random(goal.seed);
+}
+
+Timetable StreamingSearch::search(const RematGoal& goal) {
+  begin(goal);
+  if (!model_) return (best_ = streamed(order_, rounds(1))).timetable;
+  search_aims();
+  if (deadline_.passed()) return best_.timetable;
+  Found longer = recomputed(best_.aim, 1);
+  if (longer.timetable.rank(goal.budget) > best_.timetable.rank(goal.budget)) {
+    longer = streamed(best_.schedule, rounds(1));
+    longer.aim = best_.aim;
+  }
+  return keep_better(best_, std::move(longer)).timetable;
+}
+
+Timetable StreamingSearch::adjust(const RematGoal& goal) {
+  begin(goal);
+  Found found = streamed(best_.schedule, rounds(0.5));
+  const i64 excess = found.timetable.peak - goal.budget;
+  if (model_ && excess > 0) keep_better(found, recomputed(best_.aim - excess, kAimShare));
+  return found.timetable;
+}
+
+const StreamingSearch::Found& StreamingSearch::keep_better(Found& best, Found other) const {
+  if (other.timetable.rank(goal_.budget) < best.timetable.rank(goal_.budget)) best = std::move(other);
+  return best;
+}
+
+// A lower aim repeats more and copies less. This is a golden-section search on its logarithm.
+void StreamingSearch::search_aims() {
+  double low = std::max<i64>(memory_floor(*model_).bytes, 1);
+  double high = std::max<double>(std::ranges::max(model_->loads(model_->recorded_steps())), low);
+  // Square roots, unlike other powers, have the same bits on every machine. These give 3/8.
+  const auto towards = [](double from, double to) {
+    const double fourth = std::sqrt(std::sqrt(to / from));
+    return from * fourth * std::sqrt(fourth);
+  };
+  double middle = towards(low, high);
+  best_ = recomputed(middle, kAimShare);
+  const int aims = kAims * std::min(1.0, kOpsForAllAims * goal_.effort / order_.size() + 0.5);
+  for (int tried = 1; tried < aims && !deadline_.passed(); ++tried) {
+    const bool above = high / middle > middle / low;
+    const double aim = towards(middle, above ? high : low);
+    const auto before = best_.timetable.rank(goal_.budget);
+    if (keep_better(best_, recomputed(aim, kAimShare)).timetable.rank(goal_.budget) < before) {
+      (above ? low : high) = std::exchange(middle, aim);
+    } else {
+      (above ? high : low) = aim;
+    }
+  }
+}
+
+StreamingSearch::Found StreamingSearch::recomputed(i64 aim, double share) {
+  const RematGoal goal{aim, goal_.effort * kRematEffort * share, deadline_.seconds_left() * share, random_.bits()};
+  std::vector<i64> schedule = remat(working_->graph, *model_, goal, {});
+  for (i64& op : schedule) op = order_[op];
+  Found found = streamed(std::move(schedule), rounds(share));
+  found.aim = aim;
+  return found;
+}
+
+int StreamingSearch::rounds(double share) const {
+  const double affordable = std::min(goal_.effort * kWork / (kWorkPerStep * order_.size()), kMostRounds * std::max(goal_.effort, 1.0));
+  return std::max(affordable * share, kFewestRounds);
+}
+
+StreamingSearch::Found StreamingSearch::streamed(std::vector<i64> schedule, int rounds) {
+  const Usage usage(setting_.graph, setting_.unit, schedule, sources_);
+  const Selection selection(usage, goal_.budget, setting_.host_budget);
+  const double per_byte = 1e9 / setting_.link_bytes_per_second;
+  LinkPrices prices{std::vector<double>(usage.finish() + 1, kFirstSendPrice),
+                    std::vector<double>(usage.finish() + 1, 1)};
+  std::unique_ptr<Timing> best;
+  double best_slack = 0, slack = 0;
+  for (int round = 0, misses = 0; round < rounds && !(best && (!best->stall() || deadline_.passed())); ++round) {
+    poll_interrupt();
+    const Away away = selection.choose(std::min<double>(slack, selection.limit()), prices);
+    auto timing = std::make_unique<Timing>(usage, away, selection.limit(), per_byte, true);
+    if (timing->away() != away) {
+      timing = std::make_unique<Timing>(usage, timing->away(), selection.limit(), per_byte, false);
+    }
+    work_ += kWorkPerStep * usage.finish();
+    const bool better = !best || timing->stall() < best->stall();
+    misses = better && misses < kSlackPatience ? 0 : misses + 1;
+    if (misses >= kSlackPatience) timing->reprice(prices, kPriceStep);
+    if (better) best = std::move(timing), best_slack = slack;
+    slack = misses < kSlackPatience
+                ? std::max(2 * slack, selection.typical_size())
+                : (best_slack + selection.typical_size() * random_.uniform()) * (0.4 + random_.uniform());
+  }
+  return {measured(setting_, best->timetable()), std::move(schedule)};
+}
+
+}  // namespace planner
