@@ -28,8 +28,10 @@ _OTHER_PRODUCTS = ("_scaled_mm", "_int_mm", "_grouped_mm", "_addmm_activation")
 _FILLS = ("zero_", "fill_", "copy_", "normal_", "uniform_", "bernoulli_", "random_")
 _GATHERS = ("embedding", "index", "index_select", "gather", "nll_loss_forward", "nll_loss_backward")
 _REDUCTIONS = ("sum", "mean", "var", "max", "min", "softmax", "norm", "pool", "topk", "sort")
+# They fill their result, and then copy into a part of it.
+_PADS = ("constant_pad_nd", "slice_backward", "select_backward")
 _NEED_CONTIGUOUS = ("softmax", "layer_norm", "rms_norm")
-_ATTENTION_TILE = 128
+_ATTENTION_TILE, _LEAST_TILE = 128, 64
 _ROWS_PER_PARTIAL_SUM = 10  # in the gradient of an embedding
 
 
@@ -82,6 +84,9 @@ def _flops(call: Call) -> float:
         left, right = inputs[1:3] if name == "_addmm_activation" else inputs[:2]
         return 2 * (prod(left) * right[-1] if len(left) <= len(right) else prod(right) * left[-2])
     flops: float = aten.flops(name, inputs, outputs, bool(arguments.get("transposed")))
+    if aten.is_attention(name):  # its kernels work on whole tiles
+        query, key = inputs[1:3] if name.endswith("backward") else inputs[:2]
+        flops *= prod(round_up(n, _LEAST_TILE) / max(n, 1) for n in (*query[-2:], key[-2]))
     if name == "convolution_backward":
         flops *= sum(arguments["output_mask"][:2]) / 2
     return flops / 2 if arguments.get("is_causal") else flops
@@ -125,7 +130,7 @@ def _rate(call: Call, card: Card) -> tuple[float, float]:
         rate = min(costs.UNALIGNED_RATE, costs.UNALIGNED_MOST_TFLOPS / tflops)
     else:
         rate = costs.CONVOLUTION_RATE if is_convolution else costs.PRODUCT_RATE
-    return tflops, rate
+    return tflops, rate if tflops == card.float32_tflops else costs.tensor_core_share(rate, card)
 
 
 def _moved_bytes(call: Call) -> int:
@@ -138,15 +143,36 @@ def _moved_bytes(call: Call) -> int:
         read -= written
     elif name in _GATHERS:
         read = 0 if name.endswith("backward") else written
+    elif name in _PADS:
+        written += read
     elif "batch_norm" in name or name == "native_layer_norm_backward":
         read *= 2  # one pass for the statistics, and one to apply them
     return read + written
+
+
+def _innermost_axis(operand: Operand) -> int:
+    axes = (axis for axis, size in enumerate(operand.shape) if size > 1)
+    return min(axes, key=operand.strides.__getitem__, default=0)
+
+
+def _least_ns(call: Call, card: Card) -> float:
+    """Short rows and small windows leave most of each block's threads idle."""
+    name, is_backward = call.operator.name, call.operator.name.endswith("backward")
+    if aten.is_attention(name):
+        heads = prod(call.inputs[0].shape[:-2])
+        return costs.blocks_ns(heads, costs.ATTENTION_HEAD_NS[is_backward], card)
+    if "layer_norm" in name or "rms_norm" in name:
+        rows = prod(call.inputs[0].shape[:-1])
+        return costs.blocks_ns(rows, costs.NORM_ROW_NS[is_backward], card)
+    return 0
 
 
 def _bandwidth(call: Call) -> float:
     name = call.operator.name
     if "pool" in name and name.endswith("backward"):
         return costs.SCATTER_BANDWIDTH
+    if name in ("roll", "flip"):
+        return costs.STRIDED_BANDWIDTH
     if name == "cat" and all(is_contiguous(o.shape, o.strides) for o in call.inputs):
         return costs.VECTOR_BANDWIDTH
     if any(word in name for word in _REDUCTIONS):
@@ -154,6 +180,9 @@ def _bandwidth(call: Call) -> float:
     if not (call.operator.is_elementwise or name in ("_to_copy", "copy_", "clone", "cat")):
         return costs.VECTOR_BANDWIDTH
     operands = [operand for operand in (*call.inputs, *call.outputs) if operand.shape]
+    whole = [o for o in operands if o.shape == operands[-1].shape and 0 not in o.strides]
+    if len(set(map(_innermost_axis, whole))) > 1:
+        return costs.PERMUTED_BANDWIDTH
     layouts = {(o.shape, o.strides) for o in operands}
     types = {o.dtype for o in operands} - {torch.bool}
     is_uniform = len(layouts) <= 1 and (len(types) <= 1 or name == "_to_copy")
@@ -167,8 +196,11 @@ def nanoseconds(call: Call, card: Card) -> int:
     moved = _moved_bytes(call)
     if flops := _flops(call):
         working = max(costs.computing_ns(flops, *_rate(call, card)), costs.moving_ns(moved, card))
-        return costs.LAUNCH_NS + int(working + costs.moving_ns(2 * _transposed_bytes(call), card))
-    return costs.LAUNCH_NS + int(costs.moving_ns(moved, card, _bandwidth(call)))
+    else:
+        working = costs.moving_ns(moved, card, _bandwidth(call))
+    copying = costs.moving_ns(2 * _transposed_bytes(call), card)
+    copying += costs.moving_ns(2 * _copied_bytes(call), card, costs.PERMUTED_BANDWIDTH)
+    return costs.LAUNCH_NS + int(max(working, _least_ns(call, card)) + copying)
 
 
 def _attention_backward_workspace(call: Call) -> int:

@@ -92,7 +92,7 @@ def _answers(card: Card) -> dict[str, Any]:
         minor=minor,
         total_memory=card.memory_bytes,
         is_integrated=False,
-        multi_processor_count=128,
+        multi_processor_count=card.multiprocessors,
         memory_bus_width=4000,  # in bits, and the clock in kHz: together they give the bandwidth
         memory_clock_rate=card.gigabytes_per_second * 1000,
     )
