@@ -8,7 +8,8 @@ from tests.support.corpus import ROOT
 
 SOURCES = sorted((ROOT / "planner").rglob("*.py"))
 # Of the standard library and of transformers.
-OTHERS = {"_asdict", "_replace", "_fields", "_make", "_getframe", "_from_config", "_native"}
+OTHERS = {"_asdict", "_replace", "_fields", "_make", "_getframe", "_native"}
+OTHERS |= {"_from_config", "_get_dtype_plan"}
 
 
 def is_private(name):

@@ -1,10 +1,12 @@
 """Gathers the commands, and turns errors into messages and exit statuses."""
 
+import errno
 import gc
 import importlib
 import io
 import os
 import pkgutil
+import resource
 import signal
 import sys
 import traceback
@@ -20,6 +22,7 @@ from planner.cli.command import Command
 from planner.core import progress
 from planner.core.discovery import defined_in
 from planner.core.errors import BudgetError, InputError, InvalidPlanError, PlannerError
+from planner.core.units import format_bytes
 from planner.formats.files import one_command
 
 _DEFECT = 70  # EX_SOFTWARE. Python's own status for a crash, 1, means that nothing fits.
@@ -49,7 +52,7 @@ def _status_of(run: Callable[[], int | None]) -> int:
     except Exception as error:
         console.drop_unwritten()
         if trouble := _trouble(error):
-            console.error(trouble)
+            console.error(trouble + _address_limit(error))
             return InputError.exit_status
         traceback.print_exc()
         return _DEFECT
@@ -68,6 +71,14 @@ def _trouble(error: Exception) -> str | None:
     if isinstance(error, RuntimeError) and "start new thread" in str(error):
         return "no more threads can be started; try --jobs 1"
     return None
+
+
+def _address_limit(error: Exception) -> str:
+    limit = resource.getrlimit(resource.RLIMIT_AS)[0]
+    is_unrelated = isinstance(error, OSError) and error.errno not in (None, errno.ENOMEM)
+    if limit == resource.RLIM_INFINITY or is_unrelated:
+        return ""
+    return f" (ulimit -v allows {format_bytes(limit)} of address space)"
 
 
 def _with_exit_status(run: Callable[..., int | None]) -> Callable[..., None]:

@@ -160,7 +160,7 @@ def kernels_replaced(key: str, kernels: Mapping[str, Kernel]) -> Iterator[None]:
 def views_unwatched() -> AbstractContextManager[object]:
     """The commonest views skip dispatch modes, and tensor subclasses too."""
     names = ["view", "_unsafe_view", "t", "transpose.int", "permute", "expand", "unsqueeze"]
-    names += ["slice.Tensor", "select.int", "detach", "alias"]
+    names += ["slice.Tensor", "select.int", "detach", "alias", "as_strided"]
     return kernels_replaced("Python", dict.fromkeys(names, torch.library.fallthrough_kernel))
 
 

@@ -2,48 +2,25 @@
 
 import json
 import shlex
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
 import transformers
 
-from planner.core.cards import CARDS
 from planner.diagnosis.fit.configs import read_architecture
+from planner.diagnosis.fit.largest import largest_length
 from planner.diagnosis.fit.setups import Setup
-from planner.diagnosis.fit.trials import Trials
-from planner.recording.pytorch.fake.running import on_fake_gpu
 from tests.recording.test_fake_gpu import MEASURED
 from tests.support.cli import run
+from tests.support.fitting import SMALL, WEIGHTS, saved, sizing, trials_of
 from traces.workloads import RECIPES
-
-SMALL = {
-    "model_type": "llama",
-    "architectures": ["LlamaForCausalLM"],
-    "num_hidden_layers": 2,
-    "hidden_size": 1024,
-    "intermediate_size": 4096,
-    "num_attention_heads": 8,
-    "vocab_size": 4096,
-}
-WEIGHTS = 2 * 4096 * 1024 + 2 * (4 * 1024**2 + 3 * 4096 * 1024 + 2 * 1024) + 1024
 
 
 @pytest.fixture(autouse=True)
 def in_a_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-
-
-def saved(**fields):
-    Path("config.json").write_text(json.dumps(SMALL | fields))
-    return "config.json"
-
-
-def sizing(config, **setup):
-    """Without the searches for a batch and for remedies."""
-    with on_fake_gpu(CARDS["h100"], print):
-        trials = Trials(read_architecture(config, None), CARDS["h100"], 2**40)
-        return trials.size(Setup(**{"batch": 1, "length": 64} | setup))
 
 
 @pytest.mark.parametrize("name", ["gpt2", "llama", "bert", "vit"])
@@ -55,8 +32,7 @@ def test_the_peak_is_that_measured_on_an_h100(name):
     batch, length = recipe.full.shape
     precision = "bf16" if recipe.weights == torch.bfloat16 else "bf16-mixed"
     found = sizing("model", batch=batch, length=length, precision=precision)
-    assert found.peak_bytes == pytest.approx(MEASURED[name][0] * 1e9, rel=0.03)
-    assert found.peak_bytes <= found.expandable_reserved_bytes <= 1.05 * found.peak_bytes
+    assert found.peak_bytes == pytest.approx(MEASURED[name][0] * 1e9, rel=0.02)
 
 
 @pytest.mark.parametrize(
@@ -100,12 +76,74 @@ def test_a_tied_head_counts_once_and_every_expert_counts():
 
 def test_lora_trains_only_adapters_and_four_bits_shrink_the_rest():
     adapters = 2 * 8 * (4 * 2 * 1024 + 3 * (1024 + 4096))
-    lora, narrow = sizing(saved(), lora=8), sizing(saved(), lora=8, four_bit=True)
+    lora, narrow = (
+        sizing(saved(), lora=8),
+        sizing(saved(), lora=8, four_bit=True, prepared_by="trl"),
+    )
     assert lora.largest["gradients"] == narrow.largest["gradients"] == 2 * adapters
     assert sizing(saved(), lora=8, float32_adapters=True).largest["gradients"] == 4 * adapters
     linear = WEIGHTS - 2 * 4096 * 1024
     saving = lora.largest["weights"] - narrow.largest["weights"]
     assert saving == pytest.approx(linear * (2 - 0.5 - 1 / 64), rel=0.005)
+
+
+def test_lora_takes_targets_and_dropout():
+    setup = {"lora": 8, "lora_targets": ("q_proj", "v_proj"), "length": 1024}
+    plain, dropped = sizing(saved(), **setup), sizing(saved(), **setup, lora_dropout=0.1)
+    assert plain.largest["gradients"] == 2 * 2 * 8 * 2 * 2 * 1024
+    # Each of four adapters saves a dropped copy of an input that two shared. The first layer's
+    # inputs need no gradient, so only the second's save a mask.
+    extra = (2 * 2 + 2 * 1) * 1024 * 1024
+    assert dropped.largest["activations"] - plain.largest["activations"] == extra
+
+
+def test_peft_widens_what_four_bits_leave():
+    trl, peft = (
+        sizing(saved(), lora=8, four_bit=True, prepared_by=name).largest for name in ("trl", "peft")
+    )
+    embeddings = 2 * 4096 * 1024
+    assert peft["gradients"] == 2 * trl["gradients"]
+    widened = peft["weights"] - trl["weights"] - trl["gradients"]
+    assert widened == pytest.approx(2 * embeddings, rel=0.005)
+
+
+def test_offloading_moves_each_blocks_input_and_chunking_drops_the_logits():
+    config, setup = saved(vocab_size=2**17), {"length": 8192, "checkpointing": True, "lora": 8}
+    kept, moved = sizing(config, **setup), sizing(config, **setup, offload=True)
+    assert (kept.host_bytes, moved.host_bytes) == (0, 2 * 8192 * 1024 * 2)
+    assert moved.sample_ns - kept.sample_ns == pytest.approx(2 * moved.host_bytes / 50, rel=0.1)
+    chunked = sizing(config, **setup, chunked_loss=True)
+    assert chunked.peak_bytes < 8192 * 2**17 * 2 < kept.peak_bytes / 4
+    at_the_cards_rate = 3 * 2 * 8192 * 1024 * 2**17 / 989e3  # forward, again, and one gradient
+    assert at_the_cards_rate < chunked.sample_ns < kept.sample_ns
+
+
+@pytest.mark.parametrize(
+    ("fields", "setup"),
+    [
+        ({}, {}),
+        ({}, {"checkpointing": True, "offload": True, "chunked_loss": True, "length": 50_000}),
+        ({"model_type": "gptj", "architectures": None, "n_positions": 2**20}, {}),
+        ({"model_type": "mistral", "architectures": None}, {"inference": True}),
+    ],
+)
+def test_the_longest_text_fits_and_a_longer_one_does_not(fields, setup):
+    with trials_of(saved(**fields), room=2**31) as trials:
+        asked = Setup(**{"batch": 2, "length": 512} | setup)
+        longest = largest_length(trials, asked)
+        assert trials.fits(replace(asked, length=longest))
+        assert not trials.fits(replace(asked, length=int(1.01 * longest) + 1))
+        assert len(trials.tried) < 10
+
+
+def test_the_longest_text_at_the_extremes():
+    def longest(room, **fields):
+        with trials_of(saved(architectures=None, **fields), room=room) as trials:
+            return largest_length(trials, Setup(batch=1, length=224))
+
+    assert longest(4 * WEIGHTS) == 0
+    assert longest(2**40, model_type="gpt2") == 1024
+    assert longest(2**40, model_type="vit") is None
 
 
 def test_ranks_share_the_state_and_accumulation_keeps_the_gradients():
@@ -144,14 +182,14 @@ def test_the_kv_cache_is_a_real_models(fields):
         ("roberta", None, {"max_position_embeddings": 514}),
         ("bert", "token-classifier", {}),
         ("llama", "Text_Classifier", {}),
+        ("bert", "question-answering", {}),
         ("vit", None, {}),
     ],
 )
 def test_each_kind_of_head_trains_with_lora(model_type, task, fields):
-    architecture = read_architecture(saved(model_type=model_type, architectures=[], **fields), task)
-    with on_fake_gpu(CARDS["h100"], print):
-        setup = Setup(batch=2, length=architecture.usual_length(), lora=4)
-        largest = Trials(architecture, CARDS["h100"], 2**40).size(setup).largest
+    with trials_of(saved(model_type=model_type, architectures=[], **fields), task) as trials:
+        setup = Setup(batch=2, length=trials.architecture.usual_length(), lora=4)
+        largest = trials.size(setup).largest
     assert 0 < largest["gradients"] < largest["weights"] / 20
 
 
@@ -167,14 +205,16 @@ def test_no_comes_with_remedies_that_really_fit():
 
     remedies = answer["remedies"]
     names = " ".join(remedy["name"] for remedy in remedies)
-    assert all(word in names for word in ("accumulated", "planner.compile", "LoRA"))
+    assert all(word in names for word in ("accumulated", "offloaded checkpoints", "LoRA"))
     ranks = [(not remedy["same_training"], remedy["time_overhead"]) for remedy in remedies]
     assert ranks == sorted(ranks)
     assert all(remedy["needed_bytes"] <= answer["capacity_bytes"] for remedy in remedies)
     for remedy in [remedy for remedy in remedies if remedy["options"]][-2:]:
         options = shlex.split(remedy["options"])
-        again = run("fit", "config.json", *QUESTION, "--batch", 8, *options, "--json")
-        assert (again.status, again.json["peak_bytes"]) == (0, remedy["peak_bytes"])
+        again = run("fit", "config.json", *QUESTION, "--batch", 8, *options, "--json").json
+        assert again["fits"]
+        assert all(again[key] == remedy[key] for key in ("peak_bytes", "host_bytes"))
+        assert again["largest_length"] == pytest.approx(remedy["largest_length"], rel=0.01)
 
     room, largest = answer["capacity_bytes"] - answer["context_bytes"], answer["largest_batch"]
     reserved = [
@@ -183,12 +223,21 @@ def test_no_comes_with_remedies_that_really_fit():
     assert reserved[0] <= room < reserved[1]
 
 
+def test_no_remedy_takes_more_of_the_host_than_it_has():
+    question = "fit", saved(), *QUESTION, "--host-memory", "1MiB", "--json"
+    remedies = run(*question, "--batch", 8).json["remedies"]
+    assert {remedy["host_bytes"] for remedy in remedies} == {0}
+    assert not run(*question, "--offload").json["fits"]
+
+
 def test_yes_in_words_and_as_a_page():
     Path("config.json").write_text(json.dumps(SMALL), "utf-16")
     result = run("fit", ".", "--gpu", "RTX 4090", "--precision", "BF16", "--html", "fit.html")
     assert (result.status, "Yes, it fits" in result.stdout) == (0, True)
     assert "optimizer state" in result.stdout
-    assert "Yes, it fits" in Path("fit.html").read_text()
+    page = Path("fit.html").read_text()
+    assert "Yes, it fits" in page
+    assert "<h1>Will LlamaForCausalLM fit on RTX 4090?</h1>" in page
 
 
 def test_no_code_is_run_from_a_models_folder():
@@ -204,7 +253,20 @@ def test_no_code_is_run_from_a_models_folder():
     ("fields", "options", "cause"),
     [
         ({"architectures": ["LlamaModel"]}, [], "cannot model 'LlamaModel'; choose a head"),
-        ({"quantization_config": {"quant_method": "awq"}}, [], "quantized with 'awq'"),
+        ({"quantization_config": {"quant_method": "hqq"}}, [], "quantized with 'hqq'"),
+        ({"quantization_config": {"quant_method": "awq"}}, [], "add --lora RANK or --inference"),
+        ({"quantization_config": {"quant_method": "awq", "bits": 0}}, [], "quantization_config"),
+        ({"quantization_config": {"quant_method": "awq"}}, ["--lora", 4, "--4bit"], "leave out"),
+        ({"model_type": None, "_class_name": "FluxPipeline"}, [], "diffusers; `planner record"),
+        ({"num_hidden_layers": 10**9}, [], "fit builds at most 1,000"),
+        ({"num_hidden_layers": 0}, [], "no model to build"),
+        ({"text_config": {"n_layer": 10**9}}, [], "fit builds at most 1,000"),
+        ({"num_labels": 10**10}, [], "num_labels is 10,000,000,000"),
+        ({"vocab_size": 10**7}, ["--batch", 2**14, "--length", 2**20], "would take over"),
+        ({}, ["--lora", 4, "--lora-targets", "q_proj,v_prj"], "did you mean 'v_proj'"),
+        ({}, ["--lora-dropout", 0.1], "need --lora RANK"),
+        ({}, ["--lora", 4, "--lora-dropout", "nan"], "at least 0 and below 1"),
+        ({}, ["--link", "fast"], "not a link speed"),
         ({"model_type": None, "peft_type": "LORA"}, [], "give its base model"),
         ({"hidden_size": "wide"}, [], "transformers refuses it"),
         ({"model_type": "gpt2", "architectures": None}, ["--length", 4096], "1024 positions"),

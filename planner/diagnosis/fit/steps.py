@@ -1,60 +1,24 @@
 """One step of a model on the fake GPU, as `Trainer` would run it."""
 
-import inspect
 from collections.abc import Callable
-from itertools import count
 from typing import Any
 
 import torch
 import transformers
 from torch import Tensor, nn
 
-from planner.diagnosis.fit import bitsandbytes
-from planner.diagnosis.fit.models import Model, types_of
+from planner.diagnosis.fit.batches import batch_for
+from planner.diagnosis.fit.chunked_loss import chunked_loss
+from planner.diagnosis.fit.eight_bit_adam import EightBitAdam
+from planner.diagnosis.fit.models import Model
 from planner.diagnosis.fit.setups import Setup
-
-
-def _tokens(config: Any, batch: int, length: int) -> Tensor:
-    """Whole texts with no padding. Each ends as a text does, since some heads look for that."""
-    special = [value for name, value in vars(config).items() if name.endswith("_token_id")]
-    ordinary = next(token for token in count(3) if token not in special)
-    tokens = torch.full((batch, length), ordinary, device="cuda")
-    if isinstance(end := getattr(config, "eos_token_id", None), int) and config.is_encoder_decoder:
-        tokens[:, -1] = end
-    return tokens
-
-
-def _batch(model: Any, task: str, setup: Setup) -> dict[str, Any]:
-    config = model.config.get_text_config()
-    labels = torch.zeros(setup.batch, dtype=torch.int64, device="cuda")
-    inputs: dict[str, Any]
-    if task == "image-classifier":
-        shape = setup.batch, getattr(config, "num_channels", 3), setup.length, setup.length
-        inputs = {"pixel_values": torch.zeros(shape, dtype=types_of(setup)[0], device="cuda")}
-    else:
-        inputs = {"input_ids": _tokens(config, setup.batch, setup.length)}
-    if task == "seq2seq-lm":
-        labels = _tokens(config, setup.batch, setup.target_length or setup.length)
-    elif task.endswith("-lm"):
-        labels = inputs["input_ids"]
-    elif task == "token-classifier":
-        labels = torch.zeros_like(inputs["input_ids"])
-    elif config.num_labels == 1:
-        labels = labels.to(types_of(setup)[0])
-    if not setup.inference:
-        return inputs | {"labels": labels}
-    if task == "seq2seq-lm":
-        inputs["decoder_input_ids"] = labels
-    if "logits_to_keep" in inspect.signature(model.forward).parameters:
-        inputs["logits_to_keep"] = 1
-    return inputs
 
 
 def _optimizer(trained: list[Any], model: nn.Module, name: str) -> torch.optim.Optimizer:
     makers: dict[str, Callable[[], torch.optim.Optimizer]] = {
         "adamw": lambda: torch.optim.AdamW(trained, fused=True),
         "adamw-foreach": lambda: torch.optim.AdamW(trained, foreach=True),
-        "adamw-8bit": lambda: bitsandbytes.EightBitAdam(trained, model),
+        "adamw-8bit": lambda: EightBitAdam(trained, model),
         "adam": lambda: torch.optim.Adam(trained, fused=True),
         "adafactor": lambda: transformers.Adafactor(  # type: ignore[no-untyped-call]
             trained, lr=1e-3, scale_parameter=False, relative_step=False
@@ -75,17 +39,17 @@ class Step:
     def __init__(self, model: Model, setup: Setup) -> None:
         self._model, self._module, self._setup = model, model.module, setup
         module = model.module
-        self._inputs = _batch(module, model.architecture.task, setup)
+        self._inputs = batch_for(model, setup)
         with torch.no_grad():
             self._trained = {p: _local(p).detach() for p in module.parameters() if p.requires_grad}
         if not setup.inference:
             self._optimizer = _optimizer([*self._trained.values()], module, setup.optimizer)
         self._cache: Any = None
-        if setup.checkpointing and not module.is_gradient_checkpointing:
-            module.gradient_checkpointing_enable()
-        elif module.is_gradient_checkpointing and not setup.checkpointing:
-            module.gradient_checkpointing_disable()
+        if module.is_activation_checkpointing:
+            module.activation_checkpointing_disable()
             module.disable_input_require_grads()
+        if setup.checkpointing:
+            module.activation_checkpointing_enable(offload=setup.offload)
         if setup.accumulate > 1:
             self._make_gradients()
 
@@ -102,20 +66,26 @@ class Step:
 
     def run(self) -> None:
         if self._setup.inference:
-            with torch.no_grad():
-                self._cache = self._forward().get("past_key_values")
+            with torch.no_grad(), self.autocast():
+                outputs = self._module(**self._inputs)
+            self._cache = outputs.get("past_key_values", outputs.get("cache_params"))
         else:
-            self._forward().loss.backward()
+            self._loss().backward()
             self._update()
 
-    def _forward(self) -> Any:
-        autocast = types_of(self._setup)[1]
-        with torch.autocast("cuda", autocast, enabled=autocast is not None):
-            return self._module(**self._inputs)
+    def autocast(self) -> torch.autocast:
+        dtype = self._model.types(self._setup)[1]
+        return torch.autocast("cuda", dtype, enabled=dtype is not None)
+
+    def _loss(self) -> Any:
+        with self.autocast():
+            if self._setup.chunked_loss:
+                return chunked_loss(self._module, self._inputs)
+            return self._module(**self._inputs).loss
 
     def _make_gradients(self) -> None:
         if self._model.with_gradients is None:
-            self._forward().loss.backward()
+            self._loss().backward()
         for parameter in self._model.with_gradients or ():
             parameter.grad = torch.empty_like(parameter)
 

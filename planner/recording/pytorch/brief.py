@@ -39,6 +39,15 @@ class BriefRecorder(Recorder):  # type: ignore[no-untyped-call]
             [*module.parameters(recurse=False), *module.buffers(recurse=False)], "parameter"
         )
 
+    def offloaded(self) -> list[int]:
+        """The sizes of the blocks on the host that a GPU's tensors were copied into."""
+        return [
+            call.written[0].storage.size
+            for call in self.log.calls
+            if call.operator.name == "copy_"
+            and [operand.storage.device.type for operand in call.inputs] == ["cpu", "cuda"]
+        ]
+
     def blocks_and_costs(self, card: Card) -> tuple[list[Storage], Counter[str]]:
         """The first GPU's storages with its workspaces, and the nanoseconds of each phase."""
         device = torch.device("cuda", 0)

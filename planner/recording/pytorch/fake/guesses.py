@@ -21,6 +21,13 @@ def _spread_evenly(choices: torch.Tensor, among: torch.Tensor, dim: Any) -> torc
     return turns.view(choices.movedim(dim, -1).shape).movedim(-1, dim)
 
 
+def guess_true(operator: Operator, results: list[torch.Tensor]) -> None:
+    """These are the tests by which models tell images and patches from padding."""
+    for mask in results if operator.name in ("ne", "gt") else ():
+        if mask.dim() and Layout.of(mask).is_small:
+            set_values(mask, torch.tensor(True), MADE_UP)
+
+
 def guess_values(
     operator: Operator, args: Arguments, kwargs: Keywords, results: list[torch.Tensor]
 ) -> None:

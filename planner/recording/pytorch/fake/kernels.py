@@ -8,12 +8,13 @@ import torch
 
 from planner.core import aten
 from planner.pytorch_internals import dispatch, fake
-from planner.recording.pytorch.fake.guesses import guess_values
+from planner.recording.pytorch.fake.guesses import guess_true, guess_values
 from planner.recording.pytorch.fake.layouts import (
     Argument,
     Layouts,
     NeedsDataError,
     as_meta,
+    call_key,
     mapped,
 )
 from planner.recording.pytorch.fake.placeholders import (
@@ -39,22 +40,28 @@ _NOT_COMPUTED = object()
 class FakeKernels(Interceptor):  # type: ignore[no-untyped-call]
     """Small tensors on the host stay real. `note` is told when a made-up value is relied on."""
 
-    def __init__(self, note: Callable[[str], None]) -> None:
+    def __init__(self, note: Callable[[str], None], unknown_masks_keep_all: bool) -> None:
         super().__init__()
         self._note = note
-        self._layouts = Layouts()
+        self._layouts, self._keeps_all = Layouts(unknown_masks_keep_all), unknown_masks_keep_all
+        # For calls whose one result is too large to have values, which are most of a step's.
+        self._large: dict[Any, tuple[Layout, torch.device]] = {}
 
     def intercept(self, operator: Operator, args: Arguments, kwargs: Keywords) -> Any:
         with fake.without_dispatch_modes(), fake.without_function_modes():
             if operator.name in ("resize_", "resize_as_"):
                 _make_room(args[0], getattr(args[1], "shape", args[1]))
             elif not (operator.is_view or operator.name == "set_" or dispatch.faking()):
+                is_common = operator.is_elementwise or operator.name in aten.MATRIX_PRODUCTS
+                key = _dense_key(operator, args) if is_common and not kwargs else None
+                if known := self._large.get(key):
+                    return new_tensor(*known)
                 call = _Call(operator, args, kwargs)
                 if call.device.type == "cpu":
-                    return self._answer(call)
+                    return self._answer(call, key)
         return operator.function(*args, **kwargs)
 
-    def _answer(self, call: "_Call") -> Any:
+    def _answer(self, call: "_Call", key: Any) -> Any:
         name = call.operator.name
         if name == "_local_scalar_dense":
             return read(call.args[0], self._note).item()
@@ -75,7 +82,17 @@ class FakeKernels(Interceptor):  # type: ignore[no-untyped-call]
             if call.guess:
                 self._note(call.guess)
             return mapped(call.holding, call.compute())
-        return call.shaped_as(layouts)
+        if key and isinstance(layouts, Layout) and not layouts.is_small:
+            self._large[key] = layouts, call.device
+        result = call.shaped_as(layouts)
+        if self._keeps_all and not call.is_known and not call.written:
+            guess_true(call.operator, tensors_in([result]))
+        return result
+
+
+def _dense_key(operator: Operator, args: Arguments) -> Any:
+    is_dense = all(t.layout == torch.strided and not t.is_nested for t in tensors_in(args))
+    return (operator, call_key(args), torch.get_default_dtype()) if is_dense else None
 
 
 class _Call:

@@ -37,15 +37,15 @@ def as_meta(tensor: torch.Tensor) -> torch.Tensor:
     return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=_META)
 
 
-def _key(value: Any) -> Any:
+def call_key(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
-        return value.dtype, value.shape, value.stride()
+        return value.dtype, value.shape, value.stride(), value.device
     if type(value) in (list, tuple):
-        return tuple(map(_key, value))
+        return tuple(map(call_key, value))
     return None if isinstance(value, torch.Generator) else (type(value), value)
 
 
-def _without_masks(operator: Operator, args: Arguments) -> Arguments:
+def _without_masks(operator: Operator, args: Arguments, keeps_all: bool) -> Arguments:
     """Indexing with a known mask is indexing with positions, whose count gives the shape."""
     if operator.name == "masked_select" and (mask := values_of(args[1])) is not None:
         shape = torch.broadcast_shapes(args[0].shape, mask.shape)  # type: ignore[no-untyped-call]
@@ -54,11 +54,25 @@ def _without_masks(operator: Operator, args: Arguments) -> Arguments:
     for index in args[1]:
         if index is None or index.dtype not in (torch.bool, torch.uint8):
             indices.append(index)
-        elif (mask := values_of(index)) is None:
-            raise NeedsDataError(operator.name)
-        else:
+        elif (mask := values_of(index)) is not None:
             indices += mask.nonzero().unbind(1)
+        elif keeps_all:
+            indices += [torch.empty(index.numel(), dtype=torch.int64, device=_META)] * index.dim()
+        else:
+            raise NeedsDataError(operator.name)
     return args[0], indices
+
+
+def _of_ctc_loss(operator: Operator, args: Arguments) -> Any:
+    """Its table has a column for each label of the longest target, and for the blanks between."""
+    if operator.name.endswith("backward"):
+        return Layout.of(as_meta(args[1]).contiguous())
+    lengths = values_of(args[3]) if torch.is_tensor(args[3]) else args[3]
+    if lengths is None:
+        raise NeedsDataError(operator.name)
+    frames, batch, _ = args[0].shape
+    shapes = (batch,), (batch, frames, 2 * int(max(lengths)) + 1)
+    return tuple(Layout.of(as_meta(args[0]).new_empty(shape)) for shape in shapes)
 
 
 def _in_cudnns_order(operator: Operator, args: Arguments, result: Any) -> Any:
@@ -93,21 +107,25 @@ def _work_out(operator: Operator, function: Any, args: Arguments, kwargs: Keywor
 class Layouts:
     """A model repeats its layers, and meta kernels are slow, so each answer is remembered."""
 
-    def __init__(self) -> None:
+    def __init__(self, unknown_masks_keep_all: bool) -> None:
+        self._keeps_all = unknown_masks_keep_all
         self._known: dict[Any, Any] = {}
 
     def of_results(self, operator: Operator, args: Arguments, kwargs: Keywords) -> Any:
         """The call's results, with a `Layout` or an `Argument` for each tensor."""
         function = operator.function
+        if operator.name.startswith("_ctc_loss"):
+            return _of_ctc_loss(operator, args)
         if operator.name in ("index", "masked_select"):
             if operator.name == "masked_select" and values_of(args[1]) is None:
                 raise NeedsDataError(operator.name)
-            function, args = torch.ops.aten.index.Tensor, _without_masks(operator, args)
+            function = torch.ops.aten.index.Tensor
+            args = _without_masks(operator, args, self._keeps_all)
         key = (
             function,
-            _key(args),
+            call_key(args),
             tuple(kwargs),
-            _key([*kwargs.values()]),
+            call_key([*kwargs.values()]),
             torch.get_default_dtype(),
         )
         if key not in self._known:

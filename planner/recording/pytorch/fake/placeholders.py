@@ -6,6 +6,7 @@ programs branch on masks, lengths and indices.
 """
 
 import mmap
+import resource
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -61,13 +62,15 @@ class Placeholder:
 
 @cache
 def _zeros() -> Any:
-    mapping = mmap.mmap(-1, _MAPPED_BYTES, flags=mmap.MAP_PRIVATE, prot=mmap.PROT_READ)
+    limit = resource.getrlimit(resource.RLIMIT_AS)[0]  # as `ulimit -v` sets it on many clusters
+    size = _MAPPED_BYTES if limit == resource.RLIM_INFINITY else min(limit // 16, _MAPPED_BYTES)
+    mapping = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE, prot=mmap.PROT_READ)
     return np.frombuffer(mapping, np.uint8)
 
 
 def new_storage(size: int, device: torch.device, is_small: bool) -> torch.UntypedStorage:
     memory = torch.UntypedStorage(size) if is_small else None  # type: ignore[no-untyped-call]
-    nowhere = _zeros().ctypes.data + next(_addresses) % (_MAPPED_BYTES // 2)
+    nowhere = _zeros().ctypes.data + next(_addresses) % (len(_zeros()) // 1024 * 512)
     storage: Any = fake.storage_at(nowhere if memory is None else memory.data_ptr(), size, device)
     storage.placeholder = Placeholder(size, memory)
     return storage  # type: ignore[no-any-return]

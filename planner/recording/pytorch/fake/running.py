@@ -66,8 +66,13 @@ def _as_one_rank() -> Iterator[None]:
 
 
 @contextmanager
-def on_fake_gpu(card: Card, note: Callable[[str], None]) -> Iterator[None]:
-    """`note` is told, perhaps often, of each way in which the run differs from a real one."""
+def on_fake_gpu(
+    card: Card, note: Callable[[str], None], *, unknown_masks_keep_all: bool = False
+) -> Iterator[None]:
+    """`note` is told, perhaps often, of each way in which the run differs from a real one.
+
+    Indexing with a mask that nobody computed is refused, unless it may be taken to keep all.
+    """
     fake.load_compiler()
     with (
         # Other threads are not covered, and kernels from a hub could only run on a real GPU.
@@ -78,7 +83,7 @@ def on_fake_gpu(card: Card, note: Callable[[str], None]) -> Iterator[None]:
         cuda_paths.taking_cuda_paths(card, note),
         autocast.casting_as_cuda(),
         placeholders.readable(note),
-        FakeKernels(note).intercepting(),
+        FakeKernels(note, unknown_masks_keep_all).intercepting(),
     ):
         yield
 
