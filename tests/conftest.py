@@ -29,9 +29,9 @@ def pytest_collection_modifyitems(items):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_pyfunc_call(pyfuncitem):
-    """Without a GPU, the whole of a test that is marked `cuda` runs on the stand-in."""
+    """The whole of a test that is marked `cuda` runs in a fresh process with a device."""
     marker = pyfuncitem.get_closest_marker("cuda")
-    if not marker or uses_real_gpu() or "on_stand_in" in pyfuncitem.fixturenames:
+    if not marker or "on_stand_in" in pyfuncitem.fixturenames:
         return None
     names = inspect.signature(pyfuncitem.obj).parameters
     arguments = {name: pyfuncitem.funcargs[name] for name in names}

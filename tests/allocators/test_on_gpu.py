@@ -8,10 +8,9 @@ from planner.allocators.settings import UNLIMITED, Settings
 from planner.allocators.torch_model import TorchModel
 from planner.allocators.workload import Limits
 from planner.core.history import Action
+from tests.stand_in.fixture import uses_real_gpu
 from tests.support import cuda_workloads
 from tests.support.traces import MiB, trace_of
-
-pytestmark = pytest.mark.gpu
 
 SETTINGS = {
     "default": "",
@@ -24,15 +23,17 @@ SETTINGS = {
     "expandable-split": "expandable_segments:True,max_split_size_mb:64",
 }
 WHAT_IFS = ["churn", "emptied", "training", "training@2000", "churn@1700"]
-RUNS = [*WHAT_IFS, "late", "squeezed@1300", "streams", "graphs"]
+RUNS = [*WHAT_IFS, "late", "squeezed@1300", "streams"]
+if uses_real_gpu():
+    RUNS.append("graphs")
 
 
 @pytest.fixture(scope="module")
-def recorded(tmp_path_factory):
+def recorded(tmp_path_factory, on_stand_in):
     folder = tmp_path_factory.mktemp("snapshots")
     runs = {name: [*RUNS, "pools"] if name == "default" else RUNS for name in SETTINGS}
-    for process in [cuda_workloads.record(folder / n, SETTINGS[n], runs[n]) for n in SETTINGS]:
-        assert process.wait(120) == 0
+    for name, settings in SETTINGS.items():
+        on_stand_in(cuda_workloads.record, folder / name, settings, runs[name], dry=True)
     return lambda settings, run: planner.load(folder / settings / f"{run}.pickle")
 
 
@@ -90,6 +91,7 @@ def run_in_cupy(limit):
     return trace_of(buffers), peak
 
 
+@pytest.mark.gpu
 def test_the_cupy_model_matches_the_real_pool():
     trace, peak = run_in_cupy(None)
     assert cupy_pool.simulate(trace, None).peak_reserved == pytest.approx(peak, rel=0.02)

@@ -21,7 +21,7 @@ _efficient_attention_forward _efficient_attention_backward"""
 _LIBRARY = "mm addmm bmm baddbmm mv addmv dot _addmm_activation convolution convolution_backward"
 # Masks, lengths and indices are made by these. Libraries branch on their values, even when dry.
 _COUNTING = """arange copy fill zero cat add sub mul cumsum sum all any eq ne lt le gt ge max min
-bitwise_and bitwise_not"""
+bitwise_and bitwise_or bitwise_not"""
 OWN, LIBRARY, COUNTING = (set(names.split()) for names in (_OWN, _LIBRARY, _COUNTING))
 
 _library = torch.library.Library("aten", "IMPL")
@@ -125,8 +125,13 @@ def _is_small_and_integral(args, kwargs):
 
 
 def _counting(op, own, *args, **kwargs):
-    kernel = partial(twins.run_on_cpu, op) if _is_small_and_integral(args, kwargs) else own
-    return kernel(*args, **kwargs)
+    if _is_small_and_integral(args, kwargs):
+        return twins.run_on_cpu(op, *args, **kwargs)
+    results = own(*args, **kwargs)
+    # Stale bytes could keep a loop such as `while (x > 2).any()` going for ever.
+    if not op._schema.is_mutable and _is_small_and_integral(results, {}):
+        tree_map_only(torch.Tensor, lambda result: twins.on_host(result).zero_(), results)
+    return results
 
 
 def _crosses(target, source):

@@ -15,9 +15,11 @@ from _pytest.config import parse_warning_filter
 
 from tests.stand_in import runtime
 
+REAL_GPU = "PLANNER_REQUIRE_GPU"  # `make gpu` sets this variable
+
 
 def uses_real_gpu():
-    return bool(os.environ.get("PLANNER_REQUIRE_GPU"))
+    return bool(os.environ.get(REAL_GPU))
 
 
 def python(dry=False):
@@ -35,7 +37,7 @@ def with_filters(filters, test):
     test()
 
 
-class _Servers:
+class Servers:
     def __init__(self):
         self._running = {}
 
@@ -76,11 +78,11 @@ class _Servers:
             if not (answer := server.stdout.readline()):
                 pytest.fail("the stand-in's server has stopped; see its output")
         except BaseException:  # after an interrupt, the call would otherwise run on
-            self.stop()
+            self.close()
             raise
         return int(answer)
 
-    def stop(self):
+    def close(self):
         while self._running:
             with self._running.popitem()[1] as server:
                 os.killpg(server.pid, signal.SIGKILL)
@@ -95,6 +97,6 @@ def on_stand_in():
     """
     if not uses_real_gpu() and (reason := runtime.why_unavailable()):
         (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
-    servers = _Servers()
+    servers = Servers()
     yield servers.call
-    servers.stop()
+    servers.close()

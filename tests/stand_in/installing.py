@@ -27,7 +27,6 @@ def install(dry=False):
 
     import torch
 
-    torch.cuda.device_count = lambda: 1  # which would ask NVML
     torch.cuda.init()
 
     from tests.stand_in import aten, triton_kernels

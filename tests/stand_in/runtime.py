@@ -42,24 +42,26 @@ def why_unavailable():
     return None if shutil.which("c++") else "the CUDA stand-in needs a C++ compiler"
 
 
-def _built():
+def _built(soname, sources):
+    """Under the real library's name, it is also what PyTorch finds when it opens that."""
     digest = hashlib.sha256(b"".join(map(Path.read_bytes, _SOURCES))).hexdigest()
-    path = FOLDER / f"{digest[:12]}.so"
+    path = FOLDER / f"{digest[:12]}-{soname}"
     if not path.exists():
         FOLDER.mkdir(parents=True, exist_ok=True)
         unfinished = path.with_suffix(f".{os.getpid()}")
         command = ["c++", "-std=c++20", "-Wall", "-shared", "-fPIC", "-o", unfinished]
         command += [f"-isystem{folder}" for folder in _header_folders()]
-        command += [source for source in _SOURCES if source.suffix == ".cpp"]
-        # Under the driver's name, it is also what PyTorch finds when it opens the driver.
-        subprocess.run([*command, "-Wl,-soname,libcuda.so.1"], check=True)
+        subprocess.run([*command, *sources, f"-Wl,-soname,{soname}"], check=True)
         unfinished.replace(path)
     return path
 
 
 def load(dry):
     global library
-    library = ctypes.CDLL(str(_built()), ctypes.RTLD_GLOBAL)
+    management = HERE / "native/management.cpp"
+    others = [path for path in _SOURCES if path.suffix == ".cpp" and path != management]
+    ctypes.CDLL(str(_built("libnvidia-ml.so.1", [management])))
+    library = ctypes.CDLL(str(_built("libcuda.so.1", others)), ctypes.RTLD_GLOBAL)
     library.stand_in_readable.restype = ctypes.c_void_p
     library.stand_in_readable.argtypes = [ctypes.c_void_p]
     library.stand_in_pinned_bytes.restype = ctypes.c_size_t

@@ -58,8 +58,10 @@ def main():
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
     # This installs the import hook by which a failed `assert` in a test shows its values.
     _prepareconfig(["--noconftest", "--capture=no", "--disable-plugin-autoload"])
-    if runtime.is_loaded():  # a real driver does not survive a fork, and imports may start it
+    if runtime.is_loaded():
         _prepare_to_fork()
+    else:  # a real driver does not survive a fork, and the other imports may start it
+        importlib.import_module("torch")
     gc.freeze()
     for line in sys.stdin:
         if not (child := os.fork()):

@@ -85,6 +85,14 @@ def test_a_generator_that_is_put_back_repeats_its_draws():
     assert torch.rand(8, device="cuda").tolist() == first.tolist() != second.tolist()
 
 
+@pytest.mark.cuda(dry=True)
+@pytest.mark.parametrize("length", [64, 2**21])
+def test_what_a_dry_run_makes_of_floats_is_false_whatever_its_block_held(length):
+    [torch.ones(min(length, 2**20), dtype=torch.bool, device="cuda") for _ in range(4)]
+    x = torch.randn(length, device="cuda")
+    assert not ((x < -2) | (x > 2)).any()
+
+
 def wide_products():
     a, b = (torch.randn(8, 8, dtype=torch.bfloat16).cuda() for _ in range(2))
     total, wide = torch.ones(8, 8, device="cuda"), torch.float32

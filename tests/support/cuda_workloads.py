@@ -1,22 +1,19 @@
-"""Records memory snapshots of small workloads on a real GPU.
+"""Records memory snapshots of small workloads on a GPU or its stand-in.
 
     python -m tests.support.cuda_workloads FOLDER [WORKLOAD[@LIMIT_MIB] ...]
 
-writes FOLDER/WORKLOAD.pickle under the settings in PYTORCH_CUDA_ALLOC_CONF. `record` does that in
-a subprocess, since PyTorch reads its settings once.
+writes FOLDER/WORKLOAD.pickle under the settings in PYTORCH_CUDA_ALLOC_CONF. `record` takes the
+settings as an argument.
 """
 
 import contextlib
 import gc
-import os
 import pickle
 import random
-import subprocess
 import sys
 import traceback
 from pathlib import Path
 
-ROOT = Path(__file__).parents[2]
 MiB = 2**20
 
 
@@ -197,12 +194,11 @@ def main(folder, names):
 
 
 def record(folder, settings, names):
-    """Starts a process that records the named workloads."""
-    environment = {key: value for key, value in os.environ.items() if "ALLOC_CONF" not in key}
-    command = [sys.executable, "-m", "tests.support.cuda_workloads", str(folder), *names]
-    return subprocess.Popen(
-        command, cwd=ROOT, env=environment | {"PYTORCH_CUDA_ALLOC_CONF": settings}
-    )
+    """For a process that has not used the device yet."""
+    import torch
+
+    torch._C._accelerator_setAllocatorSettings(settings)
+    main(folder, names)
 
 
 if __name__ == "__main__":

@@ -85,14 +85,4 @@ cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int* blocks, 
                                                                    size_t, unsigned) {
   return answer(blocks, 2);
 }
-
-int cuDevicePrimaryCtxGetState(int, unsigned* flags, int* is_active) {
-  *flags = 0;
-  return answer(is_active, 1);
-}
-
-int cuCtxGetCurrent(void** context) {
-  static int the_context;
-  return answer<void*>(context, &the_context);
-}
 }

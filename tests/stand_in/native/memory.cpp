@@ -15,7 +15,7 @@
 
 namespace {
 
-constexpr size_t address_space = 1ull << 41;
+constexpr size_t address_space = 1ull << 43;
 constexpr size_t granule = 2 << 20;
 constexpr size_t dry_copy_limit = 1 << 20;  // longer copies would make a dry run take real memory
 
@@ -56,16 +56,40 @@ char* map_view(char* at, int protection, int file) {
   return static_cast<char*>(view);
 }
 
-const char* first_gap(size_t size) {
+}  // namespace
+
+bool take_capacity(size_t size) {
+  std::lock_guard guard(mutex);
+  if (size > device_capacity - used) return false;
+  used += size;
+  return true;
+}
+
+void return_capacity(size_t size) {
+  std::lock_guard guard(mutex);
+  used -= size;
+}
+
+char* reserve_addresses(size_t size) {
+  std::lock_guard guard(mutex);
   const char* start = device;
   for (auto [block, length] : blocks) {
     if (start + size <= block) break;
     start = block + (length + granule - 1) / granule * granule;
   }
-  return start;
+  if (!is_on_device(start + size))
+    std::fputs("the stand-in has no addresses left\n", stderr), std::abort();
+  blocks[start] = size;
+  return const_cast<char*>(start);
 }
 
-}  // namespace
+size_t free_addresses(char* start) {
+  std::lock_guard guard(mutex);
+  auto block = blocks.extract(start);
+  return block ? block.mapped() : 0;
+}
+
+void discard(char* start, size_t size) { madvise(readable(start), size, MADV_REMOVE); }
 
 extern "C" {
 
@@ -84,23 +108,18 @@ int stand_in_is_dry() { return dry; }
 char* stand_in_readable(const void* p) { return readable(p); }
 
 cudaError_t cudaMalloc(void** p, size_t size) {
-  std::lock_guard guard(mutex);
-  if (size > device_capacity - used) return cudaErrorMemoryAllocation;
-  const char* start = size ? first_gap(size) : nullptr;
-  if (start) used += blocks[start] = size;
-  *p = const_cast<char*>(start);
+  if (!take_capacity(size)) return cudaErrorMemoryAllocation;
+  *p = size ? reserve_addresses(size) : nullptr;
   return cudaSuccess;
 }
 
 cudaError_t cudaFree(void* p) {
   if (!p) return cudaSuccess;
   cudaDeviceSynchronize();
-  std::lock_guard guard(mutex);
-  auto block = blocks.extract(static_cast<char*>(p));
-  if (!block) return cudaErrorInvalidValue;
-  used -= block.mapped();
-  madvise(readable(p), block.mapped(), MADV_REMOVE);
-  return cudaSuccess;
+  size_t size = free_addresses(static_cast<char*>(p));
+  discard(static_cast<char*>(p), size);
+  return_capacity(size);
+  return size ? cudaSuccess : cudaErrorInvalidValue;
 }
 
 cudaError_t cudaMemGetInfo(size_t* free, size_t* total) {

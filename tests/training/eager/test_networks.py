@@ -76,12 +76,7 @@ CASES = [
     *(case(kind.__name__, kind, images(4, 16), device="cuda") for kind in AWKWARD[-3:]),
 ]
 every_network = pytest.mark.parametrize(("build", "batch", "budget", "device"), CASES)
-
-
-@pytest.fixture(autouse=True)
-def repeatable_kernels():
-    with torch.backends.cudnn.flags(enabled=True, deterministic=True):
-        yield
+repeatable_kernels = torch.backends.cudnn.flags(enabled=True, deterministic=True)
 
 
 def trainer(network):
@@ -117,6 +112,7 @@ def assert_no_larger(optimized, plain, x):
 
 
 @every_network
+@repeatable_kernels
 def test_inference(build, batch, budget, device):
     torch.manual_seed(0)
     network, x = build().eval().to(device), batch().detach().to(device)
@@ -128,6 +124,7 @@ def test_inference(build, batch, budget, device):
 
 
 @every_network
+@repeatable_kernels
 def test_training_and_removal(build, batch, budget, device):
     torch.manual_seed(0)
     network, x = build().to(device), batch()
