@@ -1,6 +1,10 @@
 # Each target sets up what it needs in .venv. To use an environment that already has the
-# dependencies, and install nothing, name its interpreter: make gpu PYTHON=python3
+# dependencies, and install nothing, name its interpreter: make test PYTHON=python3
 
+# `make gpu` takes python3 where there is no .venv, since a GPU machine may have no network.
+ifeq ($(MAKECMDGOALS)$(wildcard .venv/development-installed),gpu)
+PYTHON ?= python3
+endif
 PYTHON ?= .venv/bin/python
 NATIVE_SOURCES := $(shell find _ext tests/stand_in/native planner/execution/replay/kernels -name '*.[ch]pp' -o -name '*.h' -o -name '*.cu')
 PLANNER_CORPUS ?= ../shared/corpus
@@ -13,7 +17,7 @@ RUNTIME := .venv/runtime-installed
 DEVELOPMENT := .venv/development-installed
 endif
 
-.PHONY: compare test gates test-slow lint bench build traces gpu analysis schemas sanitize clean
+.PHONY: compare test gates test-slow lint bench build traces gpu gpu-stand-in wheels analysis schemas sanitize clean
 
 compare: build
 	$(PYTHON) -m planner.compare traces/*.json
@@ -41,14 +45,29 @@ lint: $(DEVELOPMENT)
 traces: build $(DEVELOPMENT)
 	$(PYTHON) -m traces.record
 
-# Everything that needs a GPU. The gpu tests include the allocator models against fresh snapshots.
-gpu: build $(DEVELOPMENT)
-	$(PYTHON) -m traces.record
-	PLANNER_REQUIRE_GPU=1 $(PYTEST) -q -n 4 -m gpu --benchmark-disable
-	$(PYTHON) -m planner.compare traces/*.json --replay gpu
-	$(PYTEST) -q tests/benchmarks -m gpu --benchmark-columns=min,median,rounds
+# Everything that needs a GPU, or only PARTS="example tests". It uses no network.
+gpu: export PYTHONPATH := $(abspath build/site)$(if $(PYTHONPATH),:$(PYTHONPATH))
+gpu: build
+	$(PYTHON) -m tests.gpu_run $(PARTS) $(if $(ARCHIVE),--archive $(ARCHIVE))
 
-build: $(RUNTIME)
+gpu-stand-in: build $(DEVELOPMENT)
+	$(PYTHON) -m tests.stand_in --dry -m tests.gpu_run --tiny $(PARTS)
+
+# For a GPU machine with no network: the dependencies that an image with PyTorch is likely to lack.
+WHEELS = chardet highspy ijson json-repair msgspec plotly narwhals \
+  jsonschema jsonschema-specifications referencing rpds-py
+WHEELS_PYTHON ?= 3.12
+wheels:
+	rm -rf wheels
+	$(PYTHON) -m pip download --quiet --no-deps --only-binary=:all: --dest wheels \
+	  --python-version $(WHEELS_PYTHON) \
+	  $(foreach libc,2014 _2_17 _2_24 _2_27 _2_28,--platform manylinux$(libc)_x86_64) $(WHEELS)
+
+build/site: $(wildcard wheels/*.whl)
+	rm -rf $@ && mkdir -p $@
+	$(if $^,$(INSTALL) --no-index --no-deps --target $@ $^)
+
+build: $(RUNTIME) $(if $(filter gpu,$(MAKECMDGOALS)),build/site)
 	@$(PYTHON) -c "import planner" 2>/dev/null || $(PYTHON) setup.py -q build_ext --inplace
 	@$(PYTHON) -m compileall -q planner
 
