@@ -19,7 +19,6 @@ from planner.core.plan import Plan
 from planner.core.trace import Trace
 from planner.core.verify import verify
 from planner.execution.cupy_allocator import PlanDepartureWarning, PlannedAllocator
-from planner.execution.pytorch.compile import compile
 from planner.execution.replay.replaying import replay
 from planner.execution.tensor_pool.pool import TensorPool
 from planner.formats.loading import load
@@ -34,6 +33,7 @@ from planner.report.outcomes import Report
 from planner.report.sweeping import sweep
 from planner.strategies.registry import strategy
 from planner.strategies.solving import solve
+from planner.training.api import compile
 from planner.training.eager.api import optimize
 
 # These are loaded at their first use, so that a program that only plans starts sooner.

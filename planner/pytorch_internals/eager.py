@@ -1,0 +1,209 @@
+"""What `planner.compile` needs of the dispatcher, autograd and modules, around its graphs."""
+
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import cache
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils import _python_dispatch
+
+_C: Any = torch._C
+ENTER_AUTOCAST = torch.amp.autocast_mode._enter_autocast
+EXIT_AUTOCAST = torch.amp.autocast_mode._exit_autocast
+SET_GRAD_ENABLED = _C._set_grad_enabled
+
+
+class EagerMode(_python_dispatch.TorchDispatchMode):  # type: ignore[no-untyped-call]
+    """Sees the operators that run between compiled graphs, and does not stop the compiler."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    def watch_node(self) -> None:
+        """For a node's pre-hook. Autograd restores the stack of modes after each node."""
+        if self not in _python_dispatch._get_current_dispatch_mode_stack():
+            _python_dispatch._push_mode(self)
+
+
+@contextmanager
+def unwatched() -> Iterator[None]:
+    """Unseen by any `EagerMode`."""
+    modes = _python_dispatch._get_current_dispatch_mode_stack()
+    with ExitStack() as stack:
+        if any(isinstance(mode, EagerMode) for mode in modes):
+            stack.enter_context(without_modes())
+            for mode in modes:
+                if not isinstance(mode, EagerMode):
+                    _python_dispatch._push_mode(mode)
+                    stack.callback(_python_dispatch._pop_mode)
+        yield
+
+
+@contextmanager
+def running_kernels() -> Iterator[None]:
+    """As compiled code runs: with no autocast, and unseen."""
+    with _C._DisableAutocast(), unwatched():
+        yield
+
+
+def without_modes() -> AbstractContextManager[Any]:
+    return _python_dispatch._disable_current_modes()
+
+
+@contextmanager
+def without_function_mode(kind: type) -> Iterator[None]:
+    """Dynamo would trace through such a mode, and guard on it."""
+    stack = torch.overrides._get_current_function_mode_stack()  # type: ignore[no-untyped-call]
+    if not any(isinstance(mode, kind) for mode in stack):
+        yield
+        return
+    others = [mode for mode in stack if not isinstance(mode, kind)]
+    _replace_function_modes(others)
+    try:
+        yield
+    finally:
+        _replace_function_modes(stack)
+
+
+def without_any_function_mode() -> AbstractContextManager[Any]:
+    """A compiled graph already holds what any mode did to its operators."""
+    return without_function_mode(object)
+
+
+def _replace_function_modes(modes: Sequence[Any]) -> None:
+    for _ in range(_C._len_torch_function_stack()):
+        _C._pop_torch_function_stack()
+    for mode in modes:
+        _C._push_on_torch_function_stack(mode)
+
+
+@cache
+def _keys_of_a_new_thread() -> tuple[Any, Any]:
+    def read() -> tuple[Any, Any]:
+        return _C._dispatch_tls_local_include_set(), _C._dispatch_tls_local_exclude_set()
+
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(read).result()
+
+
+@contextmanager
+def dispatcher_restored() -> Iterator[None]:
+    """Autograd and the compiler are shut out of a kernel. This lets them in, and autocast not."""
+    include, exclude = _keys_of_a_new_thread()
+    include = include | _C._dispatch_tls_local_include_set()
+    with _C._ForceDispatchKeyGuard(include, exclude):
+        yield
+
+
+def without_torch_function() -> AbstractContextManager[Any]:
+    return _C.DisableTorchFunction()  # type: ignore[no-any-return]
+
+
+def without_subclass_function() -> AbstractContextManager[Any]:
+    return _C.DisableTorchFunctionSubclass()  # type: ignore[no-any-return]
+
+
+def with_subclass_function() -> AbstractContextManager[Any]:
+    return _C._EnableTorchFunction()  # type: ignore[no-any-return]
+
+
+def tensor_without_data(kind: Any, like: torch.Tensor, device: torch.device) -> Any:
+    return torch.Tensor._make_wrapper_subclass(
+        kind, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=device
+    )
+
+
+def with_data(weight: torch.Tensor, data: torch.Tensor) -> torch.Tensor:
+    """A frozen weight of the same class and attributes, as a quantized one needs."""
+    twin: torch.Tensor = torch.Tensor._make_subclass(type(weight), data, False)
+    twin.__dict__.update(weight.__dict__)
+    return twin
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if tensor._base is None else tensor._base
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """It rises with each write, through any view."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def is_sole_user(tensor: torch.Tensor) -> bool:
+    """Whether no other tensor is on its storage. The storage's Python object counts as one."""
+    storage = tensor.untyped_storage()
+    return bool(_C._storage_Use_Count(storage._cdata) <= 2)
+
+
+def graph_is_retained() -> bool:
+    """Whether the backward pass that is running was asked to keep its graph."""
+    return bool(_C._autograd._get_current_graph_task_keep_graph())
+
+
+def backward_pass() -> int | None:
+    """The number of the backward pass that this thread is running."""
+    number = int(_C._current_graph_task_id())
+    return None if number < 0 else number
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def in_custom_function() -> bool:
+    """Whether the `forward` of an `autograd.Function` is running."""
+    return not (_C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def is_custom_node(node: Any) -> bool:
+    return isinstance(node, torch.autograd.function.BackwardCFunction)
+
+
+def is_compiled_node(node: Any) -> bool:
+    return hasattr(getattr(node, "_forward_cls", None), "_aot_id")
+
+
+def home_of(node: Any) -> str:
+    """The module that defines a custom node."""
+    return getattr(getattr(node, "_forward_cls", None), "__module__", "")
+
+
+def without_saving_hooks() -> AbstractContextManager[Any]:
+    """Keeps hooks on saved tensors, such as checkpointing's, from what is saved inside."""
+    if _C._autograd._top_saved_tensors_default_hooks(True) is None:
+        return nullcontext()
+    return torch.autograd.graph.saved_tensors_hooks(_same, _same)
+
+
+def _same(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor
+
+
+def weights_of(module: nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
+def set_weights_of(module: nn.Module, weights: dict[str, Any]) -> None:
+    vars(module)["_parameters"] = weights
+
+
+def buffers_of(module: nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def apply_to(module: nn.Module, convert: Callable[[Any], Any], *more: Any, **options: Any) -> None:
+    module._apply(convert, *more, **options)  # type: ignore[no-untyped-call]
+
+
+def running_ddp() -> Any:
+    """The `DistributedDataParallel` whose forward pass is running."""
+    return nn.parallel.DistributedDataParallel._active_ddp_module

@@ -1,0 +1,1 @@
+"""Reading the code that a back end generates. Nothing else knows its form."""

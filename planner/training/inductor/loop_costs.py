@@ -1,0 +1,88 @@
+"""The memory and time of a loop over parts, from one run of its body on fake tensors."""
+
+from typing import Any
+
+import torch
+from torch.fx import Interpreter, Node
+
+from planner.core import aten
+from planner.core.cards import Card
+from planner.core.costs import LAUNCH_NS, moving_ns
+from planner.pytorch_internals.dispatch import OpOverload
+from planner.recording.pytorch.estimates import operator_costs
+from planner.recording.pytorch.operators import describe, tensors_in
+from planner.training.rewrites import loops
+from planner.training.step.program import LoopCosts
+from planner.training.tensors import key_of
+
+
+class _Meter(Interpreter):
+    """Counts as if nothing were fused, which a compiler can only improve on."""
+
+    def __init__(self, body: loops.Body, card: Card) -> None:
+        super().__init__(body.module)
+        self._card, self._is_fused = card, body.backend is not None
+        self.peak = self.cost = self.flops = self.kernels = 0
+
+    def run_node(self, node: Node) -> Any:
+        result = super().run_node(node)
+        if not isinstance(node.target, OpOverload) or describe(node.target).is_view:
+            return result
+        args, kwargs = self.fetch_args_kwargs_from_env(node)
+        name = describe(node.target).name
+        cost, workspace = operator_costs(node.target, args, kwargs, result, self._card)
+        shapes = [[t.shape for t in tensors_in(values)] for values in (args, [result])]
+        flops = aten.flops(name, shapes[0], shapes[1], False)
+        if flops or not self._is_fused:
+            self.kernels += 1 + self._is_fused
+            self.cost += cost
+        if flops and self._is_fused:  # a fused kernel reads what it made, and writes the next
+            self.cost += int(moving_ns(2 * sum(t.nbytes for t in tensors_in([result])), self._card))
+        if name.startswith("convolution"):  # which unfolds its input where it has no better way
+            weight = args[1 if name == "convolution" else 2]
+            image = args[0 if name == "convolution" else 1]
+            workspace = max(workspace, image.nbytes * weight[0, 0].numel() * image.is_cpu)
+        self.flops += flops
+        given = {
+            key_of(t) for n in self.env if n.op == "placeholder" for t in tensors_in([self.env[n]])
+        }
+        held = {
+            key_of(t): t.untyped_storage().nbytes()
+            for t in tensors_in([*self.env.values(), result])
+        }
+        self.peak = max(self.peak, workspace + sum(s for k, s in held.items() if k not in given))
+        return result
+
+
+def loop_costs(
+    card: Card, tensors: list[torch.Tensor], sizes: list[int], key: str
+) -> tuple[LoopCosts, int, int]:
+    """Also its nanoseconds and its FLOPs, in one part."""
+    body = loops.bodies[key]
+    meter = _Meter(body, card)
+    values = body.paired(meter.run(*tensors, *sizes, sizes[0]))
+    cut = sum(t.nbytes for t, rows in zip(tensors, body.inputs, strict=True) if rows)
+    reread = sum(t.nbytes for t, rows in zip(tensors, body.inputs, strict=True) if not rows)
+    sums = rounded = copies = widened = 0
+    for result, value in values:
+        if result.rows:
+            meter.cost += int(moving_ns(2 * value.nbytes, card))
+            continue
+        count = len(value[0]) * value[1].shape[1] if result.is_product else value.numel()
+        exact = loops.summing_type(result)
+        sums += count * exact.itemsize
+        if exact != result.dtype:  # until it is rounded, the sum is there beside the result
+            rounded += count * exact.itemsize
+        if not result.is_product:
+            copies += value.nbytes
+            continue
+        operands = value[0], value[1]
+        meter.cost += operator_costs(
+            torch.ops.aten.mm.default, operands, {}, torch.mm(*operands), card
+        )[0]
+        meter.flops += 2 * count * value[0].shape[1]
+        if exact != value[0].dtype:
+            widened = max(widened, (value[0].numel() + value[1].numel()) * exact.itemsize)
+    each_part = int(moving_ns(reread + 2 * sums, card)) + LAUNCH_NS * meter.kernels
+    costs = LoopCosts(sizes[0], rounded + copies, meter.peak + cut + widened, each_part)
+    return costs, meter.cost, meter.flops

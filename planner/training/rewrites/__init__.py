@@ -1,0 +1,1 @@
+"""Running rowwise work a few rows at a time."""

@@ -1,0 +1,164 @@
+"""A loop over parts of the rows, as one operator that a compiler can call."""
+
+import hashlib
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache, cached_property
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule
+
+from planner.core.units import round_up
+from planner.pytorch_internals.compiler import Backend
+from planner.pytorch_internals.eager import dispatcher_restored, without_modes
+
+_ALIGNED_ROWS = 8
+
+
+class Axis(NamedTuple):
+    """The axis that holds the rows, as (outer, rows, inner). One of those two sizes may be -1."""
+
+    axis: int
+    outer: int
+    inner: int
+
+
+class Result(NamedTuple):
+    rows: Axis | None  # None for a sum over the parts
+    dtype: torch.dtype
+    order: tuple[int, ...]  # of its axes in memory
+    is_product: bool = False  # the body gives the two factors, so that the sum can be in float32
+
+
+@dataclass(frozen=True, eq=False)
+class Body:
+    """The module takes the tensors, the count of all rows, other sizes, and this part's rows."""
+
+    module: GraphModule
+    inputs: tuple[Axis | None, ...]
+    results: tuple[Result, ...]
+    backend: Backend | None  # None runs it operator by operator
+
+    @cached_property
+    def function(self) -> Callable[..., Any]:
+        forward: Callable[..., Any] = self.module.forward
+        return torch.compile(forward, backend=self.backend) if self.backend else forward
+
+    def paired(self, values: Sequence[Tensor]) -> list[tuple[Result, Any]]:
+        rest = iter(values)
+        return [(r, (next(rest), next(rest)) if r.is_product else next(rest)) for r in self.results]
+
+
+bodies: dict[str, Body] = {}
+_chosen = threading.local()
+
+
+def register(body: Body) -> str:
+    """A name for the body that is the same in every process, as Inductor's cache needs."""
+    facts = body.module.code, body.inputs, body.results, getattr(body.backend, "config", None)
+    key = hashlib.sha256(repr(facts).encode()).hexdigest()[:20]
+    bodies.setdefault(key, body)
+    return key
+
+
+@contextmanager
+def parts(count: int) -> Iterator[None]:
+    """The number of parts belongs to the plan, so a new budget needs no compile."""
+    _chosen.parts = count
+    try:
+        yield
+    finally:
+        del _chosen.parts
+
+
+def part_rows(rows: int, count: int) -> int:
+    most = -(-rows // count)
+    return min(round_up(most, _ALIGNED_ROWS), rows) if most > 4 * _ALIGNED_ROWS else most
+
+
+def _part_of(tensor: Tensor, rows: Axis, total: int, start: int, count: int) -> Tensor:
+    """With three axes in place of the one that holds the rows."""
+    axes = tensor.unflatten(rows.axis, (rows.outer, total, rows.inner))  # type: ignore[no-untyped-call]
+    return axes.narrow(rows.axis + 1, start, count)  # type: ignore[no-any-return]
+
+
+def _empty(result: Result, value: Any, total: Any, count: Any, dtype: torch.dtype) -> Tensor:
+    first = value[0] if result.is_product else value
+    shape = [first.shape[0], value[1].shape[1]] if result.is_product else list(first.shape)
+    if result.rows:
+        shape[result.rows.axis] = shape[result.rows.axis] // count * total
+    return torch.empty_permuted(shape, result.order, dtype=dtype, device=first.device)
+
+
+def summing_type(result: Result) -> torch.dtype:
+    is_rounded = result.rows is None and result.dtype.is_floating_point
+    return torch.promote_types(result.dtype, torch.float32) if is_rounded else result.dtype
+
+
+@cache
+def multiplies_into_float32(device: torch.device, dtype: torch.dtype) -> bool:
+    """cuBLAS can add a product of 16-bit factors to a float32 sum, on cards since Ampere."""
+    factor, total = (torch.zeros(8, 8, dtype=t, device=device) for t in (dtype, torch.float32))
+    try:
+        torch.addmm(total, factor, factor, out_dtype=torch.float32, out=total)
+    except (RuntimeError, TypeError):
+        return False
+    return True
+
+
+def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    if left.dtype == total.dtype:
+        total.addmm_(left, right)
+    elif multiplies_into_float32(left.device, left.dtype):
+        torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
+    else:
+        total.addmm_(left.to(total.dtype), right.to(total.dtype))
+
+
+@torch.library.custom_op("planner::in_parts", mutates_args=())
+def in_parts(tensors: list[Tensor], sizes: list[int], key: str) -> list[Tensor]:
+    body, total = bodies[key], sizes[0]
+    most, totals = part_rows(total, getattr(_chosen, "parts", 1)), list[Tensor]()
+    tensors = [tensor.detach() for tensor in tensors]
+    for start in range(0, total, most):
+        count = min(most, total - start)
+        given = [
+            _part_of(t, rows, total, start, count).flatten(rows.axis, rows.axis + 2) if rows else t
+            for t, rows in zip(tensors, body.inputs, strict=True)
+        ]
+        with without_modes(), dispatcher_restored(), torch.no_grad():
+            values = body.paired(body.function(*given, *sizes, count))
+        if not totals:
+            totals = [_empty(r, value, total, count, summing_type(r)) for r, value in values]
+            for (result, _), made in zip(values, totals, strict=True):
+                if not result.rows:
+                    made.zero_()
+        _collect(values, totals, total, start, count)
+        del given, values
+    for at, result in enumerate(body.results):
+        totals[at] = totals[at].to(result.dtype)
+    return totals
+
+
+def _collect(
+    values: list[tuple[Result, Any]], totals: list[Tensor], total: int, start: int, count: int
+) -> None:
+    for (result, value), made in zip(values, totals, strict=True):
+        if result.rows:
+            place = _part_of(made, result.rows, total, start, count)
+            place.copy_(_part_of(value, result.rows, count, 0, count))
+        elif result.is_product:
+            _add_product(made, *value)
+        else:
+            made.add_(value)
+
+
+@in_parts.register_fake
+def _(tensors: list[Tensor], sizes: list[int], key: str) -> list[Tensor]:
+    body = bodies[key]
+    values = body.paired(body.module.forward(*tensors, *sizes, sizes[0]))
+    return [_empty(r._replace(rows=None), value, 1, 1, r.dtype) for r, value in values]

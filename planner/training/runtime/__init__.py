@@ -1,0 +1,1 @@
+"""Following a plan: calls, compiled graphs, transfers and the optimizer."""

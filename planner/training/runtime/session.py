@@ -1,0 +1,331 @@
+"""What one planned model remembers from step to step."""
+
+import weakref
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import count
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from planner.core.budget import Budget
+from planner.core.errors import BudgetError
+from planner.core.units import format_bytes
+from planner.pytorch_internals import eager
+from planner.training.policy import Policy
+from planner.training.runtime import residents
+from planner.training.runtime.memory import Guard
+from planner.training.runtime.optimizer_needs import OptimizerLike
+from planner.training.runtime.pinned import PinnedPool, measured_link
+from planner.training.runtime.residents import Inventory, reachable
+from planner.training.runtime.weights import Streamer
+from planner.training.step.plans import Link, Plans, Solution
+from planner.training.step.program import Program
+from planner.training.step.record import Record, Residents, Weight
+from planner.training.tensors import UNSPLIT_REMAINDER, allocated_bytes, block_bytes
+
+_MOST_RECORDS = 64
+_OVERSIZED_BLOCKS = 6  # for which a plan leaves room, where it can
+_steps = count(1)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """The latest training step. Its plan is for the next one like it, and is made on demand."""
+
+    plans: Plans
+    residents: Residents
+    budget: int
+    margin: int
+    plain: tuple[int, int]  # the peak and the nanoseconds
+
+    @cached_property
+    def solution(self) -> Solution:
+        free = self.budget - self.residents.total
+        found = self.plans.best(self.residents, free - self.margin)
+        return found if found.needed <= free else self.plans.best(self.residents, free)
+
+    @property
+    def peak_bytes(self) -> int:
+        return self.residents.total + self.solution.needed
+
+
+class Session:
+    def __init__(
+        self,
+        budget: Budget | None,
+        optimizer: OptimizerLike | None,
+        link: int | str | None,
+        host_budget: int | None,
+        split: bool | None,
+    ) -> None:
+        self._budget, self._link = budget, link
+        speed = None if link is None else link if isinstance(link, int) else 1
+        self.policy = Policy(budget or Budget.parse(1), speed, host_budget, split)
+        self.inventory, self.pool = Inventory(optimizer), PinnedPool(host_budget)
+        self.streamer = Streamer(self.pool)
+        self.device = torch.device("cpu")
+        self.guard = Guard(self.device)
+        self.roots: Any = ()  # from which the model's own tensors can be reached
+        self.modules: list[nn.Module] = []
+        self.is_sharded = self.has_trained = False
+        self.is_module = self.is_split = False
+        self.last_step = 0  # of all sessions' steps
+        self.plains: dict[
+            Program, tuple[int, int]
+        ] = {}  # of steps whose graph was cut, by their first
+        self.outcome: Outcome | None = None
+        self.expected: dict[Program, Plans] = {}  # by the first graph of a step
+        self.choices: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
+        self.shortfall = 0  # what plans have turned out to need beyond what they count
+        self.highest_plain = 0
+        self._plans: dict[Record, Plans] = {}
+        self._is_settled = self._started_on_device = False
+        self._kept: list[Tensor] = []  # streamed weights that were moved to the device, to stay
+        self._largest_input = 0
+        self.spare: int | None = None  # what the last step would have left unused, run lean
+
+    def survey(self) -> None:
+        """Wrappers and adapters may be added at any time before a step."""
+        found = reachable(self.roots)
+        self.modules = [value for value in found if isinstance(value, nn.Module)]
+        self.is_sharded = any(map(residents.is_sharded, self.modules))
+        self.inventory.add(found)
+
+    def begin(self, arguments: Any) -> Residents:
+        """Settles the device and where the weights live, and counts what is held."""
+        given = [value for value in reachable(arguments) if isinstance(value, Tensor)]
+        self.last_step = next(_steps)
+        if not self._is_settled or self.device.type == "cpu":
+            self.survey()
+            self.use(residents.main_device([*given, *self.inventory.tensors]))
+        if self.device.type == "cpu":
+            self.inventory.add(given)
+        else:
+            self._place_weights(sum(tensor.numel() for tensor in given))
+            with eager.without_modes():
+                residents.start_libraries(self.device, torch.cuda.current_stream(self.device))
+        return self.residents()
+
+    def use(self, device: torch.device) -> None:
+        if device != self.device:
+            self.device, self.guard = device, Guard(device)
+        speed = measured_link(device) if self._link == "auto" else self._link
+        budget = self._budget or Budget.parse(residents.capacity(device))
+        self.policy = replace(self.policy, budget=budget, link=speed)  # type: ignore[arg-type]
+        self.streamer.around = self.guard.retrying
+
+    def residents(self) -> Residents:
+        found = self.inventory.residents(self.device, self.guard.refresh(), self.streamer.hosted)
+        return (
+            replace(found, total=found.total + self._gathered_bytes()) if self.is_sharded else found
+        )
+
+    def _gathered_bytes(self) -> int:
+        """Sharded gradients that are yet to come. FSDP makes them out of any plan's sight."""
+        lacking = (weight for weight in self.inventory.trained if weight.grad is None)
+        return sum(self.inventory.local_bytes(weight, self.device) for weight in lacking)
+
+    def streams(self, device: torch.device) -> bool:
+        """Leaves the weights on the host, or moves them there, if the policy says so."""
+        if (
+            self.policy.link is None
+            or self.is_sharded
+            or eager.running_ddp()
+            or device.type != "cuda"
+        ):
+            return False
+        if not self.streamer.hosted and not self._kept:
+            weights = [t for t in self.inventory.tensors if isinstance(t, nn.Parameter)]
+            size = sum(self.inventory.training_bytes(weight, device) for weight in weights)
+            self._started_on_device = all(weight.is_cuda for weight in weights)
+            budget = None if self.policy.budget.is_share else self.budget_bytes()
+            if not self.policy.streams_weights(budget, size, self._started_on_device):
+                return False
+            self._check_host(size)
+        self._stream(device)
+        return True
+
+    def _check_host(self, size: int) -> None:
+        if self.pool.limit is not None and size > self.pool.limit:
+            raise BudgetError(
+                f"too little host memory: the weights, their gradients and the optimizer's state "
+                f"take {format_bytes(size)}, and host_budget is {format_bytes(self.pool.limit)}"
+            )
+
+    def _stream(self, device: torch.device) -> None:
+        self.streamer.take(self.modules, device)
+        for weight in self.streamer.hosted.values():
+            self.inventory.move_state(weight, lambda t: self.streamer.sent(t) if t.is_cuda else t)
+        self._kept, self.spare = [], None
+
+    def _place_weights(self, input_size: int) -> None:
+        if not self._is_settled:
+            self._is_settled = True
+            if self.policy.link is not None and not self.streams(self.device):
+                for module in self.modules[:1] if not self.is_sharded else ():
+                    nn.Module.to(module, self.device)
+        elif self._kept and input_size > self._largest_input:
+            self._stream(self.device)  # what this batch needs is yet to be seen
+        elif (
+            self.streamer.hosted
+            and not self._kept
+            and self.spare
+            and input_size <= self._largest_input
+        ):
+            self._keep_weights(self.spare)
+        self._largest_input = max(self._largest_input, input_size)
+
+    def _keep_weights(self, spare: int) -> None:
+        """Trained weights travel most for their size, so they come first, smallest first."""
+        hosted, inventory = list(self.streamer.hosted.values()), self.inventory
+        sizes = {id(weight): inventory.training_bytes(weight, self.device) for weight in hosted}
+        room = self.policy.bytes_to_keep(spare, sum(sizes.values()))
+        for weight in sorted(hosted, key=lambda w: (not w.requires_grad, sizes[id(w)])):
+            if (room := room - sizes[id(weight)]) < 0:
+                break
+            self.streamer.keep(weight)
+            inventory.move_state(weight, lambda t: t.to(self.device))
+            self._kept.append(weight)
+        self.spare = None
+
+    def weight_of(self, tensor: Tensor) -> tuple[Weight, bool]:
+        """The weight that a tensor from before the step is, and whether it is only fetched."""
+        if (hosted := self.streamer.weight_behind(tensor)) is not None:
+            return Weight(id(hosted), block_bytes(hosted.nbytes, self.device), True), True
+        base = eager.base_of(tensor)
+        size = allocated_bytes(tensor, self.device)
+        if self.is_sharded and isinstance(base, nn.Parameter) and base not in self.inventory:
+            # It is gathered into one buffer and copied out, and its gradient is copied in likewise.
+            return Weight(id(base), 2 * size, True), True
+        is_lasting = isinstance(
+            base, nn.Parameter
+        )  # other tensors would make each record a new one
+        return Weight(id(base) if is_lasting else size, size), False
+
+    def lasting(self) -> list[Any]:
+        inventory = self.inventory
+        return inventory.tensors + [
+            t for w in inventory.trained for t in (w.grad, *inventory.state_of(w))
+        ]
+
+    def is_resharded(self, weight: Tensor) -> bool:
+        """Whether FSDP may free it before a deferred product reads it. The root keeps its own."""
+        if not self.is_sharded:
+            return False
+        nested = (m for m in self.modules[1:] if residents.is_sharded(m))
+        return any(eager.base_of(weight) is own for module in nested for own in module.parameters())
+
+    def compiles_by_block(self, depth: int, length: int) -> bool:
+        """FSDP's hooks must stay outside the graphs."""
+        return self.is_sharded or self.policy.compiles_by_block(depth, length)
+
+    def is_near_cap(self, held: Residents) -> bool:
+        """Whether the allocator's gaps could make the optimizer's step fail."""
+        if not self.guard.is_active:
+            return False
+        to_come = held.total - self.guard.bound + held.update.whole
+        return to_come > 0 and torch.cuda.memory_reserved(
+            self.device
+        ) + 2 * to_come > residents.capacity(self.device)
+
+    def adopt_optimizer(self, optimizer: Optimizer) -> None:
+        """The first to step takes the place of its class. One that was not foreseen is checked."""
+        inventory = self.inventory
+        if isinstance(inventory.optimizer, Optimizer) or not self.outcome:
+            return
+        hosted, plans, held = self.streamer.hosted, self.outcome.plans, self.outcome.residents
+        before = inventory.residents(self.device, 0, hosted)
+        inventory.optimizer = optimizer
+        after = inventory.residents(self.device, 0, hosted)
+        grown = after.total - before.total
+        held = replace(
+            held,
+            total=held.total + grown,
+            state=after.state,
+            update=after.update,
+            host_bytes=after.host_bytes,
+        )
+        programs = plans.record.programs
+        self.outcome = self.outcome_of(
+            plans, held, self.plains.get(programs[0]) if programs else None
+        )
+        free = self.outcome.budget - held.total
+        if plans.lean(held, free, "least").needed > free:
+            raise self.error(self.outcome, 0)
+
+    def plans_for(self, record: Record) -> Plans:
+        link = self.policy.link and Link(self.policy.link, self.policy.host_budget)
+        self._plans[record] = self._plans.pop(record, Plans(record, link or None))
+        if len(self._plans) > _MOST_RECORDS:
+            oldest = self._plans.pop(next(iter(self._plans)))
+            self.expected = {first: p for first, p in self.expected.items() if p is not oldest}
+        return self._plans[record]
+
+    def budget_bytes(self, plain: int = 0) -> int:
+        """A share is of the highest plain peak so far, so a short batch is not held to less."""
+        return self.policy.budget.bytes_of(max(self.highest_plain, plain))
+
+    def margin(self, programs: Iterable[Program]) -> int:
+        """For blocks that are larger than was asked, and for small tensors that come and go."""
+        if self.device.type == "cpu":
+            return 0
+        large = max((program.large_values for program in programs), default=0)
+        small = 2**13 + 2**9 * len(self.inventory.names)
+        return small + min(large, _OVERSIZED_BLOCKS) * UNSPLIT_REMAINDER
+
+    def outcome_of(self, plans: Plans, held: Residents, plain: tuple[int, int] | None) -> Outcome:
+        """`plain` is of a graph as it was before it was cut."""
+        size, cost = plain or plans.plain(held)
+        size += held.total + held.host_bytes
+        if plans.record.trains:
+            self.highest_plain = max(self.highest_plain, size)
+        margin = self.margin(plans.record.programs) + self.shortfall
+        return Outcome(plans, held, self.budget_bytes(size), margin, (size, cost))
+
+    def error(self, outcome: Outcome, carried: int, measured: int = 0) -> BudgetError:
+        """`carried` is what a loop may still hold of this step when the next one starts."""
+        plans, held = outcome.plans, outcome.residents
+        found = plans.lean(held, 0)
+        need = held.total + found.needed
+        if plans.record.trains:  # a later step may start with gradients
+            sizes = {w.identity: w.size for w in plans.record.weights if not w.on_host}
+            lacking = sum(
+                size for identity, size in sizes.items() if identity not in held.accumulating
+            )
+            later = replace(held, accumulating=frozenset(sizes))
+            need = max(need, held.total + lacking + plans.lean(later, 0).needed)
+        least = max(need, measured) + carried + self.margin(plans.record.programs)
+        least += least // 128
+        if held.host_bytes and not self.policy.streams_weights(
+            least, held.host_bytes, self._started_on_device
+        ):
+            least += held.host_bytes
+        parts = {
+            "weights": sum(held.weights.values()),
+            "gradients from before": sum(held.gradients.values()),
+            "the optimizer's state": sum(held.state.values()),
+            "other tensors from before": held.other,
+            "the step's own tensors and gradients": max(need, measured) - held.total,
+        }
+        holders = ", ".join(
+            f"{format_bytes(size)} for {what}" for what, size in parts.items() if size
+        )
+        return BudgetError(
+            f"the step cannot keep to {format_bytes(outcome.budget)}: the least that it can is "
+            f"{format_bytes(least)} ({least} bytes). That has {holders}. {self.advice()}",
+            least,
+        )
+
+    def advice(self) -> str:
+        if self.policy.split is False:
+            return "Without split=False, rowwise work would run in parts"
+        if self.policy.link is None:
+            return "With link='auto', weights, state and checkpoints could live on the host"
+        if self.device.type == "cuda" and not self.streamer.hosted and not self.is_sharded:
+            return "If the model starts on the host, its weights and state can stay there"
+        larger = "A larger host_budget or a" if self.policy.host_budget is not None else "A"
+        return f"{larger} smaller batch would help"

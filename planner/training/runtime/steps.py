@@ -1,0 +1,409 @@
+"""One training step, from its first call to the end of its backward pass.
+
+It follows the plan of the last step that began alike, for as long as that applies. Without one,
+each graph keeps only its checkpoints and runs its backward pass by itself, which needs the least
+memory. The step is recorded either way, and the record is what the next plan is made from.
+"""
+
+import weakref
+from bisect import bisect_right
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from planner.core.errors import BudgetError
+from planner.pytorch_internals import autograd, eager
+from planner.training.deferred.expressions import Operand
+from planner.training.deferred.tensors import held_by
+from planner.training.policy import Outlook
+from planner.training.runtime import ranks
+from planner.training.runtime.log import StepLog
+from planner.training.runtime.runs import Run
+from planner.training.runtime.session import Outcome, Session
+from planner.training.step.plans import SMALLEST_SENT, alone
+from planner.training.step.program import Program
+from planner.training.step.record import Record, Residents
+from planner.training.step.script import Script
+from planner.training.tensors import bytes_on, key_of, plain_tensors
+
+_TOLERANCE = 0.002  # of the budget, by which eager code may exceed what was planned for
+_UNSEEN_LOSS_COPIES = 4  # of a result, for a loss outside the call, where there are no counters
+
+
+class Step:
+    def __init__(self, session: Session, held: Residents) -> None:
+        self.session, self.held, self.guard = session, held, session.guard
+        self.log = StepLog(session.device, session.weight_of)
+        self.runs: list[weakref.ref[Run]] = []
+        self.group: Any = None  # of the processes that share its verdict
+        self.is_distributed = self.in_backward = self.is_over = False
+        self.plain: tuple[int, int] | None = None  # of a graph that was cut, as it was before
+        self.is_split = False
+        self.cleanups: list[Callable[[], None]] = []  # for when no backward pass can come
+        self.holds_whole_logits = False  # which the user's code asked for, outside the budget
+        self.first_node, self._node_numbers = autograd.nodes_made(), list[int]()
+        self._planned: Outcome | None = None
+        self._script: Script | None = None
+        self._next_backward = 0
+        self._is_tight = False
+        self._kept = self._checkpoints = self._carried = 0
+        self._counters = self.guard.counters()  # as they were when a call last returned
+        self._peak_before, self._live_at_return = self._counters["peak"], 0
+        self.guard.shortfall = 0
+        self.use_guard()
+
+    def use_guard(self) -> None:
+        session, step = self.session, weakref.ref(self)
+        is_known = session.highest_plain or not session.policy.budget.is_share
+        self.guard.budget = session.budget_bytes() if is_known else None
+        self.guard.evict = lambda size: living.evict(size) if (living := step()) else None
+        self.guard.movable = lambda: session.lasting() + (s.movable() if (s := step()) else [])
+        session.streamer.on_fetch = lambda size: s.log.note_held(size) if (s := step()) else None
+
+    @property
+    def is_open(self) -> bool:
+        """Whether a further call would come before this step's backward pass."""
+        pairs = zip(self.runs, self.log.entries, strict=True)
+        is_whole = all(run() is not None for run, entry in pairs if entry.program.backward)
+        return is_whole and not (self.in_backward or self.is_over)
+
+    @property
+    def is_planned(self) -> bool:
+        return self._planned is not None
+
+    def outlook(self, own: Program | None = None, repeats: int = 0, beside: int = 0) -> Outlook:
+        """For work that is about to run, which `repeats` more like it follow.
+
+        `beside` is what it and the rest of the step would add to the plain peak.
+        """
+        session, log = self.session, self.log
+        now = self.held.total + log.live_bytes + sum(eager.unwatched for eager in log.eager)
+        later = 0  # the gradients that exist by the time of its backward pass
+        if torch.is_grad_enabled() or self.runs:
+            excluded = {weight.identity for weight in log.weights} | self.held.accumulating
+            waiting = (w for w in session.inventory.trained if id(w) not in excluded)
+            later = (
+                bytes_on(session.device, waiting)
+                * (own is None or bool(own.backward))
+                * (not session.is_sharded)
+            )
+        lean = plain = 0
+        if own and own.backward:
+            gradients = own.bytes_of(filter(None, own.gradients)) - own.activation_bytes
+            later = max(later - max(gradients, 0), 0)
+            at_last = max(later - repeats * gradients, 0)
+            each = 0 if session.policy.link else own.activation_bytes
+            lean = max(later, at_last + repeats * each)
+            plain = max(later, at_last + repeats * (alone(own).kept_bytes + own.activation_bytes))
+        lean += (
+            now
+            + (0 if session.policy.link else self._checkpoints)
+            + session.margin([own] if own else [])
+        )
+        plain += now + self._kept + self._checkpoints
+        budget = session.budget_bytes(plain + self.held.host_bytes + beside)
+        return Outlook(budget, lean, plain)
+
+    def has_room(self, size: int) -> bool:
+        guard = self.guard
+        return not guard.is_active or (
+            guard.budget is not None and guard.refresh() + size <= guard.budget
+        )
+
+    def fetched_bytes(self, args: Sequence[Any]) -> int:
+        found = (self.session.weight_of(arg) for arg in args if isinstance(arg, Tensor))
+        return sum(weight.size for weight, is_fetched in found if is_fetched)
+
+    def plain_if_last(self, program: Program) -> tuple[int, int]:
+        """The plain peak and time of a step that is this graph alone."""
+        return self.session.plans_for(Record.alone(program)).plain(self.held)
+
+    def expects(self, program: Program) -> bool:
+        """Whether a plan is being followed in which this graph comes next."""
+        session = self.session
+        if not self.runs and not self._planned and (plans := session.expected.get(program)):
+            outcome = session.outcome_of(
+                plans, self.held, session.plains.get(plans.record.programs[0])
+            )
+            if outcome.peak_bytes <= outcome.budget:
+                self._planned, self._script = outcome, outcome.solution.script
+                self.guard.budget = outcome.budget
+        programs = self._planned.plans.record.programs if self._planned else []
+        return programs[len(self.runs) : len(self.runs) + 1] == [program]
+
+    def enter(self, program: Program, args: list[Any]) -> tuple[Run, list[Any]]:
+        """Runs a graph's forward pass."""
+        session = self.session
+        if not self.expects(program):
+            self.depart()
+        self.settle_last_run()
+        if program.written:
+            self.before_writes(
+                [a for n, a in zip(program.inputs, args, strict=True) if n in program.written]
+            )
+        run = Run(program, args, self.guard, session.pool)
+        run.fetched = self.log.before_graph(program, args)
+        self.runs.append(weakref.ref(run))
+        self._node_numbers.append(autograd.nodes_made())
+        args.clear()
+        self.guard.refresh()
+        if self._script:
+            self._take_turn(len(self.runs) - 1)
+        else:
+            run.execute(program.lean_forward)
+        results = run.forward_results(session.streamer)
+        self.log.after_graph(results)
+        self.is_split |= program.is_split
+        if program.backward:
+            self._kept += alone(program).kept_bytes
+            self._checkpoints += program.bytes_of(program.checkpoints - program.outside)
+        return run, results
+
+    def settle_last_run(self, is_followed: bool = True) -> None:
+        """By now the user's code has let go of the last graph's inputs, if it is going to."""
+        if not self.runs or not (run := self.runs[-1]()):
+            return
+        owned = {n: t for n, t in run.sole_inputs().items() if self.log.is_shared(t)}
+        self.log.hand_over(owned)
+        run.own(owned)
+        self._checkpoints += run.program.bytes_of(owned)
+        del owned
+        if is_followed and self.session.policy.link and not self._script:
+            program = run.program
+            for name in sorted(
+                program.checkpoints - (program.outside - self.log.entries[-1].owned)
+            ):
+                value = program.values[name]
+                if value.shape and value.size >= SMALLEST_SENT and name in run.values:
+                    run.offload(name, True)
+
+    def before_writes(self, tensors: Sequence[Tensor]) -> None:
+        if keys := set(map(key_of, tensors)):
+            for run in self.living():
+                run.before_writes(keys)
+            for operand in list(Operand.living):
+                operand.before_writes(keys)
+
+    def after_eager(self) -> None:
+        """Eager code that takes more than it did is given all the room that there is."""
+        if self._planned:
+            planned, at = self._planned.plans.record.eager, len(self.runs)
+            if self.log.eager[-1].peak > planned[at].peak + self._tolerance:
+                self.depart()
+
+    def depart(self) -> None:
+        if self._planned:
+            self._planned = self._script = None
+            for run in self.living():
+                if not run.is_finished:
+                    run.keep_only_checkpoints()
+            if self.in_backward:
+                self._is_tight = True
+
+    def living(self) -> list[Run]:
+        return [run for reference in self.runs if (run := reference())]
+
+    def segment_of(self, node: Any) -> int:
+        return 2 * bisect_right(self._node_numbers, autograd.node_number(node))
+
+    def evict(self, size: int) -> None:
+        """What is needed last goes first."""
+        before = self.guard.refresh()
+        self.session.streamer.release()
+        size -= before - self.guard.refresh()
+        for run in self.living():
+            for name, freed in run.idle() if size > 0 else ():
+                run.offload(name, False)
+                if (size := size - freed) <= 0:
+                    return
+
+    def movable(self) -> list[Any]:
+        return self.log.movable() + [v for run in self.living() for v in run.values.values()]
+
+    def call_begins(self) -> None:
+        """Code between two calls of a step is not watched, but the allocator has counted for it."""
+        now, then = self.guard.counters(), self._counters
+        freed = self._live_at_return - self.log.live_bytes
+        self.log.note_held(max(now["current"] - then["current"] + freed, 0), is_lasting=True)
+        self.log.note_held(self._outside_bytes(now))
+        self.use_guard()
+
+    def _outside_bytes(self, now: dict[str, int]) -> int:
+        """At most what it allocated in all, and at most what takes the process to its peak."""
+        then = self._counters
+        return max(min(now["allocated"] - then["allocated"], now["peak"] - then["current"]), 0)
+
+    def call_ends(
+        self, results: list[Tensor], given: list[Tensor], gives_verdict: bool
+    ) -> BudgetError | None:
+        """Says if the step is certain not to fit, and its least is known."""
+        session, log = self.session, self.log
+        self.settle_last_run(is_followed=False)
+        plain = plain_tensors([*results, *held_by(results)])
+        log.note_returned(plain)
+        self._carried = max(self._carried, bytes_on(session.device, [*plain, *given]))
+        self._count_older()
+        if not self.guard.is_active:  # there the next step counts only what it knows of
+            session.inventory.add(map(eager.base_of, plain))
+        trained = [tensor for tensor in results if tensor.requires_grad]
+        has_loss = any(tensor.numel() == 1 for tensor in trained)
+        if not has_loss and not self.guard.is_active:
+            sizes = (tensor.nbytes for tensor in plain if tensor.requires_grad)
+            log.loss_bytes = _UNSEEN_LOSS_COPIES * max(sizes, default=0)
+        self._counters, self._live_at_return = self.guard.counters(), log.live_bytes
+        record = log.record()
+        if self._planned and not self._planned.plans.record.covers(record, self._tolerance):
+            self.depart()
+        if not trained and not record.trains:
+            self.is_over = True
+            return self._verdict(self._outcome(record)) if record.entries else self._overrun(None)
+        session.is_split = self.is_split
+        session.outcome = outcome = self._planned or self._outcome(record)
+        self.guard.budget = outcome.budget
+        if self._planned:
+            return None
+        if not self.in_backward:
+            self._choose_lean(outcome)
+        # A loss outside the call can only be watched, so that verdict waits for the backward pass.
+        return self._verdict(outcome) if gives_verdict and has_loss else None
+
+    def _choose_lean(self, outcome: Outcome) -> None:
+        free = outcome.budget - self.held.total - outcome.margin
+        self._is_tight = outcome.plans.lean(self.held, free).is_tight
+
+    def _count_older(self) -> None:
+        """On a CPU, what the step has read and could not be found beforehand counts too."""
+        inventory, older = self.session.inventory, list(self.log.older.values())
+        self.log.older.clear()
+        if self.session.is_sharded:
+            return
+        if not self.guard.is_active:
+            unknown = [eager.base_of(t) for t in older if eager.base_of(t) not in inventory]
+        else:
+            unknown = [t for t in older if isinstance(t, torch.nn.Parameter) and t not in inventory]
+        if unknown:
+            before = inventory.residents(self.session.device, 0, self.session.streamer.hosted)
+            inventory.add(unknown)
+            after = inventory.residents(self.session.device, 0, self.session.streamer.hosted)
+            self.held = replace(after, total=self.held.total + after.total - before.total)
+            if after.total > before.total + self._tolerance:
+                self.depart()
+
+    def _outcome(self, record: Record) -> Outcome:
+        session = self.session
+        if self.plain and record.entries:
+            session.plains[record.programs[0]] = self.plain
+        plain = session.plains.get(record.programs[0]) if record.entries else None
+        return session.outcome_of(session.plans_for(record), self.held, plain)
+
+    def _verdict(self, outcome: Outcome) -> BudgetError | None:
+        if (
+            not outcome.plans.record.trains
+            and self.session.policy.budget.is_share
+            and not self.session.highest_plain
+        ):
+            return None  # a share is of training's peak, which is yet to be seen
+        free = outcome.budget - self.held.total
+        if outcome.plans.lean(self.held, free, "least").needed > free:
+            return self.session.error(outcome, self._carried, self._measured_peak())
+        return self._overrun(outcome)
+
+    def _measured_peak(self) -> int:
+        """The allocator's, if this step has raised it."""
+        peak = self.guard.counters()["peak"]
+        return peak if peak > self._peak_before and not self.holds_whole_logits else 0
+
+    def _overrun(self, outcome: Outcome | None) -> BudgetError | None:
+        if self.guard.budget is None or (peak := self._measured_peak()) <= self.guard.budget:
+            return None
+        return self.session.error(outcome or self._outcome(self.log.record()), self._carried, peak)
+
+    def agreed(self, error: BudgetError | None) -> BudgetError | None:
+        if not self.is_distributed:
+            return error
+        with eager.unwatched():
+            return ranks.agreed(error, self.group, self.session.device)
+
+    def backward_begins(self) -> None:
+        if self.in_backward:
+            return
+        self.in_backward, self.is_over = True, False
+        self.use_guard()
+        eager.after_backward(self._backward_ends)
+        if self.guard.is_active:
+            outside = self._outside_bytes(self.guard.counters())
+            was_planned = self._planned and not self._overrun(self._planned)
+            self.log.loss_bytes = self._planned.plans.record.loss_bytes if was_planned else outside  # type: ignore[union-attr]
+        self._next_backward = len(self.runs) - 1
+        if self._planned and len(self.runs) != len(self._planned.plans.record.entries):
+            self.depart()
+
+    def backward(self, run: Run, tangents: list[Any]) -> list[Any]:
+        self.backward_begins()
+        session, index = self.session, self.runs.index(weakref.ref(run))
+        session.streamer.next_turn()
+        is_retained = eager.graph_is_retained()
+        programs = self.log.entries
+        skipped = range(self._next_backward, index, -1)
+        if (
+            is_retained
+            or index > self._next_backward
+            or any(programs[at].program.backward for at in skipped)
+        ):
+            self.depart()
+        retained = run.retained() if is_retained else None
+        run.start_backward(tangents, is_retained)
+        run.prefetch()
+        earlier = (
+            r for at in range(index - 1, -1, -1) if (r := self.runs[at]()) and r.program.backward
+        )
+        if not is_retained and (following := next(earlier, None)):
+            following.prefetch()
+        self.guard.refresh()
+        if self._script:
+            for at in range(self._next_backward, index - 1, -1):
+                self._take_turn(2 * len(self.runs) - 1 - at)
+        else:
+            run.execute(alone(run.program).backward(self._is_tight))
+        self._next_backward = index - 1
+        return run.backward_results(retained)
+
+    def _take_turn(self, turn: int) -> None:
+        for index, instructions in self._script.turns[turn] if self._script else ():
+            if run := self.runs[index]():
+                run.execute(instructions)
+
+    def _backward_ends(self) -> None:
+        session = self.session
+        self.in_backward, self.is_over = False, True
+        session.streamer.release()
+        self.clean_up()
+        record, error = self.log.record(is_measured=True), None
+        if self._planned:
+            session.shortfall += self.guard.shortfall
+        if self._planned and self._planned.plans.record.covers_backward(record, self._tolerance):
+            error = self._overrun(self._planned)
+        elif self._next_backward < len(self.runs):
+            session.outcome = outcome = self._outcome(record)
+            self.guard.budget = outcome.budget
+            if record.entries:
+                session.expected[record.programs[0]] = outcome.plans
+            error = self._verdict(outcome)
+            if session.streamer.hosted:
+                free = outcome.budget - self.held.total - outcome.margin
+                session.spare = max(free - outcome.plans.lean(self.held, 0).needed, 0)
+        self.depart()
+        self._peak_before = self.guard.counters()["peak"]
+        if error := self.agreed(error):
+            raise error
+
+    def clean_up(self) -> None:
+        while self.cleanups:
+            self.cleanups.pop()()
+
+    @property
+    def _tolerance(self) -> int:
+        return int((self.guard.budget or 0) * _TOLERANCE)

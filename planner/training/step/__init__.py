@@ -1,0 +1,1 @@
+"""A training step as data: its programs, its record, its trace and its plans."""
