@@ -19,6 +19,8 @@ def scripted(calls, planned):
     """In place of a GPU. A rival takes 8 GiB and 120 ms, and the plain step 16 GiB and 100 ms."""
 
     def call(function, *args, **options):
+        if function is measuring.device_name:
+            return "NVIDIA A100"
         if function is measuring.link_speeds:
             return {"both": 40 * 10**9}
         calls.append((args[1], options["cap"]))

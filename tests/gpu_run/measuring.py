@@ -16,6 +16,10 @@ WARM_UP_STEPS, TIMED_STEPS = 3, 9
 LINK_BYTES = 2**29
 
 
+def device_name():
+    return torch.cuda.get_device_name()
+
+
 def link_speeds():
     """Bytes a second to the host, from it, and each way while both run, with pinned memory."""
     hosts = [torch.empty(LINK_BYTES, dtype=torch.uint8, pin_memory=True) for _ in range(2)]

@@ -34,7 +34,7 @@ class Race:
 
     def __init__(self, call, path, *, tiny, backend, on_gpu):
         self._call, self._path, self._options = call, path, {"tiny": tiny, "backend": backend}
-        setting = self._options | {"on_gpu": on_gpu}
+        setting = self._options | {"on_gpu": on_gpu, "device": call(measuring.device_name)}
         self.results = json.loads(path.read_text()) if path and path.exists() else {}
         if self.results.get("setting") != setting:
             self.results = {"setting": setting, "workloads": {}}

@@ -17,7 +17,11 @@ def planned_name(against):
 def table(results):
     on_gpu = results["setting"]["on_gpu"]
     speeds = (f"{way} {speed / 1e9:.1f} GB/s" for way, speed in results["link"].items())
-    where = "Measured on a GPU" if on_gpu else "On the stand-in, with estimated times"
+    where = (
+        f"Measured on an {results['setting']['device']}"
+        if on_gpu
+        else "On the stand-in, with estimated times"
+    )
     heads = ["Workload", "Contender", "Budget", "Peak", "Reserved", "Repeated FLOPs"]
     heads += ["Step" if on_gpu else "Estimated step", "Added time", "`overhead`", "Its error"]
     rows = [heads, ["---"] * len(heads)]

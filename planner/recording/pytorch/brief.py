@@ -58,7 +58,7 @@ class BriefRecorder(Recorder):  # type: ignore[no-untyped-call]
             if not any(o.storage.device == device for o in call.outputs or call.inputs):
                 continue
             if (look := _look(call)) not in known:
-                known[look] = estimates.nanoseconds(call, card), estimates.workspace(call)
+                known[look] = estimates.nanoseconds(call, card), estimates.workspace(call, card)
             cost, workspace = known[look]
             costs[call.phase] += cost
             if workspace:

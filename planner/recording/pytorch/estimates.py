@@ -21,6 +21,7 @@ from planner.recording.pytorch.operators import (
     describe,
     tensors_in,
 )
+from planner.recording.pytorch.reductions import partial_sums_bytes
 from planner.recording.pytorch.sites import Site
 
 _HALVES = (torch.float16, torch.bfloat16)
@@ -57,7 +58,7 @@ def operator_costs(
     outputs = operands(tensors_in([result]))
     created, given = list(storages.values())[known:], operator.given(args, kwargs)
     call = Call(operator, inputs, written, outputs, created, False, Site(), "forward", given)
-    return nanoseconds(call, card), workspace(call)
+    return nanoseconds(call, card), workspace(call, card)
 
 
 def reads_arguments(operator: Operator) -> bool:
@@ -212,7 +213,7 @@ def _attention_backward_workspace(call: Call) -> int:
     return sums + (2 * groups * prod(key.shape) * key.dtype.itemsize if groups > 1 else 0)
 
 
-def workspace(call: Call) -> int:
+def workspace(call: Call, card: Card) -> int:
     """The temporaries of PyTorch's CUDA kernels that grow with their inputs."""
     call = _without_out(call)
     name, inputs = call.operator.name, call.inputs
@@ -221,6 +222,10 @@ def workspace(call: Call) -> int:
     if name == "embedding_dense_backward":
         rows, (words, width) = prod(inputs[1].shape), call.outputs[0].shape
         return (rows // _ROWS_PER_PARTIAL_SUM + min(rows, words)) * width * 4
+    if name in ("sum", "mean"):
+        return partial_sums_bytes(call, card)
+    if name == "roll" and len(call.arguments["shifts"]) > 1:  # one dimension at a time
+        return _bytes(call.outputs[0])
     return _copied_bytes(call) + _transposed_bytes(call)
 
 

@@ -28,7 +28,7 @@ def finish(log: CallLog, name: str, wanted: torch.device | None, card: Card) -> 
             call.cost = estimates.nanoseconds(call, card)
     if device.type == "cuda" and log.estimated:
         for call in calls:
-            call.workspace = estimates.workspace(call)
+            call.workspace = estimates.workspace(call, card)
         log.storages += cublas_workspaces(calls, device, card)
     elif device.type == "cpu" and log.estimated:
         for call in calls:
