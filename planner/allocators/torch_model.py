@@ -1,5 +1,6 @@
 """PyTorch's caching allocator, run on a trace as it was recorded or as it might have been."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import cached_property
 
@@ -21,6 +22,7 @@ from planner.core.columns import NONE, Column, column, constant
 from planner.core.errors import InputError, NotApplicableError
 from planner.core.history import Action, Events, History
 from planner.core.trace import Trace
+from planner.core.units import round_up
 from planner.formats.pytorch.profiler_trace import failed_requests
 
 _SEGMENT_UNIT = 2 * 2**20
@@ -96,6 +98,36 @@ class TorchModel:
             return Limits(allowed=peak)
         at_last_failure = (reserved[1:] + events.device_free)[failed][-1]
         return Limits(capacity=max(peak, int(at_last_failure)))
+
+    @cached_property
+    def most_limits(self) -> Limits:
+        """The most room that the run can have had: with more, a refused request would have fit."""
+        least = self.recorded_limits
+        if min(least) == UNLIMITED:
+            return least
+        if self.history and len(self.failures.time) and least.capacity != UNLIMITED:
+            return least  # the driver said what it had left
+        segment = self.own_settings.large_segment_size_mb << 20
+        asked = (held + round_up(max(n, segment), _SEGMENT_UNIT) for held, n in self._refusals())
+        most = min(asked, default=0) - 1
+        if isinstance(device := self.trace.source.get("device_bytes"), int):
+            most = min(most, device)
+        return Limits(*(limit if limit == UNLIMITED else max(limit, most) for limit in least))
+
+    def _refusals(self) -> Iterable[tuple[int, int]]:
+        """What was reserved, and the size of the request, each time that one did not fit."""
+        if self.history is None:
+            return [(each.reserved_bytes, each.size_bytes) for each in failed_requests(self.trace)]
+        if len(times := self.failures.time):
+            return zip(
+                self.history.reserved_at(times).tolist(), self.failures.size.tolist(), strict=True
+            )
+        # The cache was emptied for the request that comes next.
+        events, buffers = self.history.events, self.trace.buffers
+        order, forced = np.argsort(buffers.start), np.flatnonzero(events.forced)
+        places, first = np.unique(buffers.start[order].searchsorted(events.time[forced]), True)
+        held = self.history.reserved[forced[first]].tolist()
+        return zip(held, buffers.size[order[places[places < len(order)]]].tolist(), strict=False)
 
     def run(
         self,

@@ -56,7 +56,7 @@ def find_explanation(
         failed = None
         if point == "oom":
             event = timeline.failures.where(timeline.failures.time == time)
-            failed = state.failed_request(event, _room_at(event, state, model, limit))
+            failed = state.failed_request(event, _room_at(event, state, search, limit))
 
         final_only = point == "final state"
         found, notes = [], []
@@ -71,7 +71,12 @@ def find_explanation(
     peak_reserved = max(int(timeline.history.reserved.max()), state.reserved)
     peak_live = int(model.load.max(initial=0))
     recorded = trace.recorded_reserved_bytes
-    finding = _at_failure(failed, state) if failed else _at_peak(peak_live, peak_reserved, recorded)
+    if failed:
+        finding = _at_failure(failed, state, is_snapshot=model.history is not None)
+    else:
+        pooled = remedies.with_pools_as_blocks(trace)
+        in_pools = 0 if pooled is trace else max(pooled.live_bytes - peak_live, 0)
+        finding = _at_peak(peak_live, in_pools, peak_reserved, recorded)
     return ExplanationData(
         path=trace.path,
         name=trace.name,
@@ -89,6 +94,7 @@ def find_explanation(
         pending_bytes=state.pending,
         stranded_bytes=state.stranded,
         releasable_bytes=state.releasable,
+        private_pool_bytes=state.kept_by_pools(),
         largest_free_block_bytes=state.largest_free,
         failed_request=failed,
         holders=state.holders(top),
@@ -111,9 +117,10 @@ def heap_at(
 
 
 def _room_at(
-    failure: Events, state: HeapState, model: TorchModel, capacity: int | None
+    failure: Events, state: HeapState, search: Search, capacity: int | None
 ) -> tuple[int, int]:
     """The least and the most that the allocator could have held when the request failed."""
+    model = search.model
     for profiled in failed_requests(model.trace):
         if profiled.time == failure.time[0]:
             # The driver refused it, and a free cache that is small beside it cannot be why.
@@ -125,21 +132,31 @@ def _room_at(
     room = min(device, fraction) if capacity is None else capacity
     if failure.device_free[0] != NONE and device < fraction:
         room = state.reserved + int(failure.device_free[0])
+    elif capacity is None:  # a memory fraction refused it, and no recording states that
+        refused = state.reserved + int((1 - _FRAGMENTED_FROM) * failure.size[0])
+        return room, max(room, min(search.most_capacity or room, refused))
     return room, room
 
 
-def _at_failure(failed: FailedRequest, state: HeapState) -> str:
+def _at_failure(failed: FailedRequest, state: HeapState, is_snapshot: bool) -> str:
     size = format_bytes(failed.size_bytes)
     if failed.cause == "live data":
         return (
             f"Live data: {format_bytes(state.live + state.pending)} was in use, so {size} more "
             "would not have fitted even with no fragmentation."
         )
+    if failed.cause == "private pool":
+        return (
+            f"A private pool: {format_bytes(state.kept_by_pools())} was free, but kept for a CUDA "
+            f"graph or a MemPool. Beside that and {format_bytes(state.live + state.pending)} in "
+            f"use, {size} more would not have fitted even with no fragmentation."
+        )
     if failed.cause == "unknown":
+        source = "--capacity" if is_snapshot else "a memory snapshot"
         return (
             f"{format_bytes(state.live)} was in use when {size} more was refused. The trace does "
             "not say how much the device had left, so either live data or fragmentation may be "
-            "the cause; a memory snapshot would tell."
+            f"the cause; {source} would tell."
         )
     return (
         f"Fragmentation: there was room for {size}, but not in one piece. "
@@ -148,16 +165,19 @@ def _at_failure(failed: FailedRequest, state: HeapState) -> str:
     )
 
 
-def _at_peak(live: int, modelled: int, recorded: int | None) -> str:
+def _at_peak(live: int, in_pools: int, modelled: int, recorded: int | None) -> str:
     reserved = recorded if recorded and recorded >= live else modelled
     if not reserved:
         return "The trace holds no memory."
     verb = "reserves" if reserved == recorded else "would reserve"
     spare = 1 - live / reserved
     cause = "Fragmentation and caching" if spare >= _FRAGMENTED_FROM else "Live data"
+    pools = f" Private pools keep {format_bytes(in_pools)} of that." * bool(in_pools)
+    if spare >= _FRAGMENTED_FROM and 2 * in_pools > reserved - live:
+        cause = "Private pools"
     return (
         f"{cause}: the allocator {verb} up to {format_bytes(reserved)} for at most "
-        f"{format_bytes(live)} of live data, so {spare:.1%} is overhead."
+        f"{format_bytes(live)} of live data, so {spare:.1%} is overhead.{pools}"
     )
 
 
@@ -180,7 +200,10 @@ def _advice(search: Search, found: list[Remedy]) -> str:
     if found[0].fits:
         return " Other settings make it fit."
     if found[1].fits:
-        return " No setting makes it fit, but a static plan does."
+        settings = "No setting makes it fit" if found[0].fits is False else "Other settings may do"
+        return f" {settings}, but a static plan {'does' if found[0].fits is False else 'fits'}."
     if found[2].fits:
         return " Only recomputation makes it fit."
+    if any(remedy.fits is None and remedy.peak_bytes for remedy in found):
+        return " Whether a remedy makes it fit depends on the capacity, which --capacity gives."
     return " To fit, the program must hold less: try a smaller batch, or checkpointing."

@@ -58,12 +58,20 @@ def find_growth(timeline: Timeline, count: int) -> Growth | None:
         return None
     starts, certain = repeats
     iterations = len(starts)
-    if iterations > _MIN_ITERATIONS + 1:
-        starts = starts[1:]  # the first one builds optimizer state and workspaces
+    # The first one builds optimizer state and workspaces, and the second fills the cache. A short
+    # recording needs the first to show who keeps growing, but no rate counts it.
+    warming = int(iterations <= _MIN_ITERATIONS + 1)
+    starts = starts[1 - warming :]
     stride = -(-len(starts) // _MAX_SAMPLES)
     times = starts[::stride] - 1
     steps = timeline.step_times.searchsorted(times, side="right")
-    peaks = np.maximum.reduceat(timeline.model.load, steps)[:-1]
+    peaks = np.maximum.reduceat(timeline.model.load, steps)[warming:]
+    # A segment that was made for an iteration's first block is the entry before that block's.
+    reserved = timeline.history.reserved_at(np.append(times - 1, timeline.last)[warming + 1 :])
+    if warming:  # the last one may be cut short, so it can only show a rise
+        peaks[-1], reserved[-1] = peaks[-2:].max(), reserved[-2:].max()
+    else:
+        peaks, reserved = peaks[:-1], reserved[:-1]
 
     def rate(values: Column) -> int:
         return int(values[-1] - values[0]) // (max(len(values) - 1, 1) * stride)
@@ -81,13 +89,13 @@ def find_growth(timeline: Timeline, count: int) -> Growth | None:
         certain=certain,
         released=released,
         iterations=iterations,
-        held_bytes_per_iteration=rate(held.sum(axis=0)),
+        held_bytes_per_iteration=rate(held.sum(axis=0)[warming:]),
         peak_bytes_per_iteration=rate(peaks),
-        reserved_bytes_per_iteration=rate(timeline.history.reserved_at(times[1:])),
+        reserved_bytes_per_iteration=rate(reserved),
         sources=[
             Grower(
                 source=timeline.sources.name(int(sources[row])),
-                bytes_per_iteration=rate(held[row]),
+                bytes_per_iteration=rate(held[row, warming:]),
                 first_bytes=int(held[row, 0]),
                 last_bytes=int(held[row, -1]),
             )

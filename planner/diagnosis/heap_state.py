@@ -1,6 +1,6 @@
 """The allocator's memory at one moment."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -73,6 +73,11 @@ class HeapState:
         whole = np.where(self._free_size == segments.size[row], self._free_size, 0)
         return int(np.where(segments.expandable[row], pages, whole)[segments.pool[row] == 0].sum())
 
+    def kept_by_pools(self, but: int = 0) -> int:
+        """What is free in private pools. Only their own requests may use it."""
+        pool = self._segments.pool[self._free_segment]
+        return int(self._free_size[(pool != 0) & (pool != but)].sum())
+
     def failed_request(self, failure: Events, room: tuple[int, int]) -> FailedRequest:
         """`failure` has one row. The allocator could hold at least and at most `room` then."""
         segments, sources = self._segments, self._timeline.sources
@@ -83,6 +88,10 @@ class HeapState:
         usable = (segments.stream == stream) & (segments.pool == failure.pool[0])
         usable &= (segments.small != 0) == (size <= _MiB)
         needed, (least, most) = self.live + self.pending + size, room
+        with_pools = needed + self.kept_by_pools(but=int(failure.pool[0]))
+        cause: Any = "fragmentation" if with_pools <= least else "unknown"
+        if with_pools > most:
+            cause = "live data" if needed > most else "private pool"
         return FailedRequest(
             size_bytes=size,
             stream=stream,
@@ -93,11 +102,7 @@ class HeapState:
             largest_usable_block_bytes=int(
                 self._free_size[usable[self._free_segment]].max(initial=0)
             ),
-            cause="live data"
-            if needed > most
-            else "fragmentation"
-            if needed <= least
-            else "unknown",
+            cause=cause,
         )
 
     def holders(self, count: int) -> list[Holder]:

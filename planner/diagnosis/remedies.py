@@ -5,6 +5,8 @@ from typing import Literal
 
 import numpy as np
 
+from planner.allocators.workload import history_of
+from planner.core.columns import column
 from planner.core.history import Events
 from planner.core.tables import Buffers
 from planner.core.trace import Trace
@@ -27,7 +29,6 @@ def other_settings(search: Search) -> Remedy:
     runs = max(_SEARCH_STEPS // search.steps, 1)
     search.explore(runs)
     best = search.best()
-    outcome = search.outcomes[best]
     detail = f"PYTORCH_CUDA_ALLOC_CONF={ready_to_paste(search.model, best)}"
     if best == search.own:
         detail = f"no better than the current ones ({len(search.outcomes) - 1} tried)"
@@ -35,18 +36,19 @@ def other_settings(search: Search) -> Remedy:
         detail += " (planner tune tries more)"
     return Remedy(
         remedy="settings",
-        peak_bytes=outcome.peak_reserved,
+        peak_bytes=search.peak(best),
         saving_bytes=search.saving(best),
-        fits=None if search.capacity is None else outcome.survived,
+        fits=search.survives(best),
         detail=detail,
     )
 
 
 def static_plan(search: Search, failure: Events | None) -> Remedy:
     """`failure` is a recorded request that the plan must serve as well."""
-    trace = search.model.trace
+    trace = with_pools_as_blocks(search.model.trace)
     if len(trace.buffers) > _MAX_PACKED_BUFFERS:
-        bound = trace.lower_bound_bytes() if trace.ops else int(search.model.load.max(initial=0))
+        is_as_run = trace is search.model.trace and not trace.ops
+        bound = int(search.model.load.max(initial=0)) if is_as_run else trace.lower_bound_bytes()
         if failure is not None:
             buffers, time = trace.buffers, failure.time[0]
             held = buffers.size[(buffers.start <= time) & (time < buffers.end)].sum()
@@ -66,6 +68,27 @@ def recomputation(search: Search, static_bytes: int | None) -> Remedy:
         return _remedy("recomputation", search, None, detail)
     missed = search.capacity is not None and (static_bytes or 0) > search.capacity
     return _planned("recomputation", search, trace, "remat", search.capacity if missed else None)
+
+
+def with_pools_as_blocks(trace: Trace) -> Trace:
+    """A CUDA graph's replays use all of its private pool, so no other block can have any of it."""
+    history, old = history_of(trace), trace.buffers
+    if history is None:
+        return trace
+    first, events = history.initial_segments, history.events.where(history.events.pool != 0)
+    changes = column([1, -1, 1, -1, 0])[events.action] * events.size
+    held = np.cumsum(np.append(first.size[first.pool != 0].sum(), changes))
+    starts, ends = np.append(0, events.time), np.append(events.time, history.finish)
+    spans, shared = (held > 0) & (starts < ends), old.pool == 0
+    if not spans.any():
+        return trace
+    buffers = Buffers.of(
+        list(map(str, range(shared.sum() + spans.sum()))),
+        size=np.append(old.size[shared], held[spans]),
+        start=np.append(old.start[shared], starts[spans]),
+        end=np.append(old.end[shared], ends[spans]),
+    )
+    return replace(trace, buffers=buffers, history=None)
 
 
 def _with_request(trace: Trace, time: int, size: int) -> Trace:
@@ -95,6 +118,6 @@ def _remedy(name: Name, search: Search, peak: int | None, detail: str) -> Remedy
         remedy=name,
         peak_bytes=peak,
         saving_bytes=None if peak is None else max(search.baseline - peak, 0),
-        fits=None if peak is None or search.capacity is None else peak <= search.capacity,
+        fits=None if peak is None else search.has_room_for(peak),
         detail=detail,
     )

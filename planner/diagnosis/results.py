@@ -10,7 +10,7 @@ class Trial:
 
     settings: str
     peak_reserved_bytes: int
-    survives: bool | None  # None where no capacity is known
+    survives: bool | None  # None where it depends on a capacity that is not known
     retries: int
     smallest_capacity_bytes: int | None
 
@@ -22,6 +22,7 @@ class TuningData:
     device: str | None
     live_bytes: int
     capacity_bytes: int | None
+    most_capacity_bytes: int | None  # above it where the recording only bounds the capacity
     reproduced: bool | None
     current: Trial
     best: Trial  # `current`, if nothing helps
@@ -45,7 +46,7 @@ class FailedRequest:
     source: str | None
     device_free_bytes: int | None
     largest_usable_block_bytes: int  # in its own stream and pool
-    cause: Literal["live data", "fragmentation", "unknown"]
+    cause: Literal["live data", "private pool", "fragmentation", "unknown"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,7 +81,7 @@ class Grower:
 
 @dataclass(frozen=True, kw_only=True)
 class Growth:
-    """The first three rates are means, and leave out the first iteration where there are enough."""
+    """The first three rates are means, and leave out the first iteration."""
 
     iterations: int
     held_bytes_per_iteration: int  # live between iterations
@@ -118,6 +119,7 @@ class ExplanationData:
     pending_bytes: int
     stranded_bytes: int
     releasable_bytes: int  # the part of the stranded bytes that empty_cache would return
+    private_pool_bytes: int  # the part of the stranded bytes that private pools keep
     largest_free_block_bytes: int
     failed_request: FailedRequest | None
     holders: list[Holder]

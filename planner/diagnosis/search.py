@@ -46,6 +46,10 @@ class Search:
         else:
             self.current = self._run(self.own, self._limits(self.own), Detail.totals)
         self.outcomes, self._runs_left = {self.own: self.current}, 0
+        # A recording may only bound the capacity. A result must then hold at both bounds.
+        self.most_capacity, self._with_most = self.capacity, {self.own: self.current}
+        if capacity is None and self.capacity is not None:
+            self.most_capacity = min(model.most_limits)
         # Starting afresh also compacts the earlier blocks, which is no merit of any setting.
         self._to_beat = [self.current]
         if model.starts_warm:
@@ -92,9 +96,33 @@ class Search:
         self.outcomes.update(zip(new, outcomes, strict=True))
         return [settings for settings in wanted if settings in self.outcomes]
 
-    def _rank(self, settings: Settings) -> tuple[bool, float]:
-        outcome = self.outcomes[settings]
-        return not outcome.survived, outcome.peak_reserved * handicap(settings)
+    def _at_both_bounds(self, settings: Settings) -> list[Outcome]:
+        if self.most_capacity == self.capacity:
+            return [self.outcomes[settings]]
+        if settings not in self._with_most:
+            collects = settings.garbage_collection_threshold
+            most = self.model.most_limits
+            limits = Limits(allowed=min(most)) if collects else most
+            self._with_most[settings] = self._run(settings, limits, Detail.totals)
+        return [self.outcomes[settings], self._with_most[settings]]
+
+    def peak(self, settings: Settings) -> int:
+        """A tight limit empties the cache, and what that alone saves is no merit of a setting."""
+        return max(outcome.peak_reserved for outcome in self._at_both_bounds(settings))
+
+    def survives(self, settings: Settings) -> bool | None:
+        """None where that depends on a capacity that is not known."""
+        verdicts = {outcome.survived for outcome in self._at_both_bounds(settings)}
+        return verdicts.pop() if self.capacity is not None and len(verdicts) == 1 else None
+
+    def has_room_for(self, size: int) -> bool | None:
+        if self.capacity is None or self.most_capacity is None:
+            return None
+        return None if self.capacity < size <= self.most_capacity else size <= self.capacity
+
+    def _rank(self, settings: Settings) -> tuple[int, float]:
+        failures = sum(not outcome.survived for outcome in self._at_both_bounds(settings))
+        return failures, self.peak(settings) * handicap(settings)
 
     def ranked(self) -> list[Settings]:
         return sorted(self.outcomes, key=self._rank)
@@ -103,7 +131,8 @@ class Search:
         """The recording's own settings, unless others are worth the change."""
         for settings in self.ranked():
             outcome = self.outcomes[settings]
-            rescues = outcome.survived and not any(each.survived for each in self._to_beat)
+            may_survive = any(each.survived for each in self._at_both_bounds(settings))
+            rescues = may_survive and not any(each.survived for each in self._to_beat)
             margin = max(handicap(settings) - 1, _WORTHWHILE)
             saves = self.saving(settings) > margin * self.current.peak_reserved
             if rescues or (saves and outcome.survived >= self.current.survived):
@@ -120,7 +149,7 @@ class Search:
 
     def saving(self, settings: Settings) -> int:
         baseline = min(self.baseline, *(outcome.peak_reserved for outcome in self._to_beat))
-        return max(baseline - self.outcomes[settings].peak_reserved, 0)
+        return max(baseline - self.peak(settings), 0)
 
     def with_other_ties(self, settings: Settings) -> Outcome:
         """As if the driver handed out its addresses in the opposite order."""

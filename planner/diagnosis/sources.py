@@ -15,12 +15,18 @@ from planner.formats.pytorch.profiler_trace import BACKWARD
 
 _TORCH = re.compile(
     r"(^|-packages/)torch/|/torch/(_|nn/|optim/|autograd/|amp/|cuda/|distributed/|fx/|utils/)"
-    r"|/torchinductor_[^/]*/|^<(frozen|eval_with_key)"
+    r"|/torchinductor_[^/]*/|/c[a-z2-7]{51}\.py$|^<(frozen|eval_with_key)"
 )
 _LIBRARY = re.compile(
     r"(^|/)((site|dist)-packages|lib(64)?/python\d[.\d]*t?)/|[Pp]ython[\d.]*/Lib/"
+    # Code that is downloaded or generated, a debugger's, and the launchers that pip installs.
+    r"|\.egg/|/transformers_modules/|/unsloth_compiled_cache/|/_?pydev|/debugpy/"
+    r"|/bin/(accelerate|torchrun|deepspeed|trl|tune|axolotl|pytest|ipython3?|[\w-]+-cli)$"
 )
-_NATIVE = re.compile(r"^(\?\?)?$|\.(c|cc|cpp|cu|h|hpp|so[.\d]*)$")
+_NATIVE = re.compile(
+    r"^(\?\?)?$|/include/c\+\+/"
+    r"|\.(c|cc|cpp|cxx|cu|cuh|h|hh|hpp|tcc|in[cl]|[sS]|asm|rs|pyx|pxi|dll|pyd|so[.\d]*)$"
+)
 _BACKWARD_NODE = re.compile(r"\b(\w+Backward\d*|AccumulateGrad)(::apply|_apply_functional)")
 
 # How well a frame tells the user where a block came from.
@@ -78,11 +84,12 @@ def _path(frame: Frame) -> str:
 
 def _merit(frame: Frame) -> int:
     path = _path(frame)
-    if not frame.line or _NATIVE.search(path):
+    if not frame.line or _NATIVE.search(path) or "::" in frame.function:
         return _AUTOGRAD if _BACKWARD_NODE.search(frame.function) else _USELESS
     if _TORCH.search(path):
         return _IN_TORCH
-    return _IN_LIBRARY if _LIBRARY.search(path) else _OWN
+    is_generated = path == "<string>" and frame.function.startswith("__")  # as by a dataclass
+    return _IN_LIBRARY if is_generated or _LIBRARY.search(path) else _OWN
 
 
 def _describe(frame: Frame) -> str:

@@ -32,7 +32,7 @@ def find_settings(trace: Trace, capacity: int | str | None, jobs: int | None) ->
     # Of settings that reach the same peak, the simplest stands for them all.
     by_peak: dict[int, Settings] = {}
     for settings in [own, best, *others]:
-        by_peak.setdefault(search.outcomes[settings].peak_reserved, settings)
+        by_peak.setdefault(search.peak(settings), settings)
     runners_up = [s for s in by_peak.values() if s not in (own, best)][:_ALTERNATIVES]
 
     scan_runs = max(_SCAN_EVENTS // search.steps, _SCAN_RUNS)
@@ -49,8 +49,8 @@ def find_settings(trace: Trace, capacity: int | str | None, jobs: int | None) ->
         outcome = search.outcomes[settings]
         return Trial(
             settings=ready_to_paste(model, settings),
-            peak_reserved_bytes=outcome.peak_reserved,
-            survives=None if search.capacity is None else outcome.survived,
+            peak_reserved_bytes=search.peak(settings),
+            survives=search.survives(settings),
             retries=outcome.retries,
             smallest_capacity_bytes=capacities.get(settings),
         )
@@ -62,6 +62,7 @@ def find_settings(trace: Trace, capacity: int | str | None, jobs: int | None) ->
         device=trace.device,
         live_bytes=trace.live_bytes,
         capacity_bytes=search.capacity,
+        most_capacity_bytes=search.most_capacity,
         reproduced=None if model.reproduction is None else model.reproduction.exact,
         current=trial(own),
         best=trial(best),
@@ -128,7 +129,11 @@ def caveats(search: Search, given_capacity: int | None) -> Iterator[str]:
     if model.start_assumption:
         yield f"{model.start_assumption}; what that alone saves is not counted"
     if given_capacity is None and search.capacity is not None:
-        yield "the capacity is the least that the recorded run can have had; see --capacity"
+        origin = "is what the recording shows"
+        if search.most_capacity != search.capacity:
+            least, most = map(format_bytes, (search.capacity, search.most_capacity or 0))
+            origin = f"was between {least} and {most}, and each result holds at both"
+        yield f"the capacity {origin}; see --capacity"
         if model.fatal_failure is not None and search.current.survived:
             yield "the failed request fits in that, so something else took memory from the device"
     if model.fatal_failure is not None:

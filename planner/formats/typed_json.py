@@ -43,20 +43,6 @@ def syntax_error(data: bytes, error: msgspec.DecodeError, first_line: int = 1) -
     return InputError(f"line {line}, column {place}: invalid JSON at {quote(text)}: {found[1]}")
 
 
-def is_in_string(data: bytes, error: msgspec.DecodeError) -> bool:
-    """Whether the parser stopped in a string, or just after what it took for the end of one."""
-    found = _PLACED_ERROR.search(str(error))
-    if not found:
-        return False
-    before = data[: int(found[2])].rstrip(b" ,:")
-    return (
-        "escape" in found[1]
-        or "string" in found[1]
-        or before.endswith(b'"')
-        or (before.rpartition(b"\n")[2].count(b'"') % 2 == 1)
-    )
-
-
 def decode_exact(data: bytes, kind: type[T], format_name: str, newest_version: int) -> T | None:
     """One of our own files, or None unless it is exactly a `kind`."""
     try:

@@ -107,5 +107,6 @@ def _with_heap(
     except NotApplicableError:  # another allocator made the recording
         return view
     whose = "As recorded" if history_of(view.trace) else "As PyTorch's allocator would hold it"
-    caption = f"{whose}, {explanation.moment(point, time)}. Each row is a segment from the driver."
+    rows = "Each row is a segment from the driver, the largest first. Area stands for bytes."
+    caption = f"{whose}, {explanation.moment(point, time)}. {rows}"
     return replace(view, moment=time, heap=heap, heap_caption=caption)

@@ -151,8 +151,11 @@ def test_names_as_pytorch_writes_them_unescaped(load, name):
     text = json.dumps({"traceEvents": events}, indent=1).replace("NAME", name)
     trace = load(text.encode())
     assert (rows(trace), "repaired" in trace.notes[0]) == ([("b0", 8, 1, 2)], True)
-    with pytest.raises(planner.InputError, match="JSON"):
-        load(text[:-40].encode())
+    cuts = [text[: at + 1] for at, letter in enumerate(text[:-1]) if letter in "]}"]
+    lost_quote, lost_comma = text.replace('memory]"', "memory]", 1), text.replace("},", "}", 1)
+    for damaged in (*cuts, lost_quote, lost_quote.replace("\n", ""), lost_comma):
+        with pytest.raises(planner.InputError, match="JSON"):
+            load(damaged.encode())
 
 
 def test_a_damaged_number_is_not_repaired(load):

@@ -149,6 +149,20 @@ def test_a_storage_that_is_resized_to_nothing_takes_no_memory():
     planner.solve(trace)
 
 
+@pytest.mark.parametrize(("before", "after"), [(1024, 2**20), (2**20, 1024)])
+def test_a_storage_that_changes_its_size_is_copied(before, after):
+    def code():
+        tensor = torch.ones(before, dtype=torch.uint8)
+        tensor.untyped_storage().resize_(after)
+        torch.ones(512, dtype=torch.uint8)
+        tensor.untyped_storage().resize_(0)
+        torch.ones(2**20, dtype=torch.uint8)
+
+    trace, _, _ = record(code)
+    assert trace.live_bytes == before + after
+    planner.replay(trace, planner.solve(trace), "host")
+
+
 def test_a_sparse_gradient_can_be_accumulated():
     table, ids = nn.Embedding(50, 16, sparse=True), torch.arange(8)
     trace, _, ops = record(lambda: [table(ids).sin().sum().backward() for _ in range(3)])

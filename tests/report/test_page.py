@@ -48,7 +48,7 @@ def test_a_comparison_can_be_explored(opened, tmp_path):
     assert max(map(sum, zip(*stacked, strict=True))) * 2**20 == trace.live_bytes
     assert "the peak" in report.text("#moment")
     report.click("memory", 2 / 16, 0.2)
-    assert report.text("#moment") == "4.00 MiB is live at step 2 (layer)"
+    assert report.text("#moment") == "4.00 MiB is live at operator 2 (layer)"
     report.choose("grouping", label="module")
     assert "layers.*.mlp" in report.series("memory")
     report.page.locator("#flame .slice", has_text="layers ·").click()
@@ -84,9 +84,15 @@ def test_transfers_and_checkpointing_are_marked(opened, tmp_path):
 def test_a_snapshot_shows_its_heap_in_the_dark(opened):
     report = opened("explain", ROOT / "traces/snapshots/out-of-memory.pickle.gz", scheme="dark")
     assert "at a failed request" in report.text("#heap-section")
-    third_of_twenty = 1 - 2.6 / 20.2
-    assert report.hover("heap", 0.4, third_of_twenty).startswith("Free: 219.73 MiB")
-    assert "it pins the segment of 246.00 MiB" in report.hover("heap", 0.84, third_of_twenty)
+    third = 1 - (2 * 274 + 246 / 2) / 1780  # by the MiB of the segments above it, and of all
+    assert report.hover("heap", 0.4, third).startswith("Free: 219.73 MiB")
+    assert "it pins the segment of 246.00 MiB" in report.hover("heap", 0.93, third)
+    assert report.text("#memory .annotation-text") == "peak 1.56 GiB"
+    report.page.context.grant_permissions(["clipboard-read", "clipboard-write"])
+    report.page.click(".copyable button")
+    report.page.wait_for_selector(".copyable button:text('Copied')")
+    copied = report.page.evaluate("navigator.clipboard.readText()")
+    assert copied == "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True"
     background = "getComputedStyle(document.body).backgroundColor"
     dark = report.page.evaluate(background)
     report.page.click("#theme")

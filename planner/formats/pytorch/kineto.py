@@ -1,6 +1,8 @@
 """The JSON that `torch.profiler` exports, in Chrome's trace format."""
 
+import re
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import msgspec
@@ -10,6 +12,9 @@ from planner.formats import typed_json
 from planner.formats.files import InputFile
 
 T = TypeVar("T")
+
+# A field's text, which ends at the quote before the next field. It never takes in another field.
+_RAW_NAME = re.compile(rb'(":[ \t]*)"((?:[^"\n]|"(?!:))*?)"(?=\s*(?:,\s*"[^"\n]*"\s*:|\}))')
 
 
 class Event(msgspec.Struct, gc=False):
@@ -51,26 +56,21 @@ def read_profile_with_notes(file: InputFile) -> tuple[Profile, list[str]]:
 
 
 def decode_foreign(data: bytes, kind: type[T]) -> tuple[T, list[str]]:
-    """JSON that PyTorch wrote, whose other fields are ignored; and a note if it needed repair."""
-    try:
+    """JSON that PyTorch wrote, whose other fields are ignored; and a note if it needed repair.
+
+    PyTorch puts labels and paths between quotes as they are. Only those are escaped, and the
+    parser stays strict, so a file with any other damage is refused.
+    """
+    with suppress(msgspec.DecodeError):
         return msgspec.json.decode(data, type=kind, strict=False), []
+    data = _RAW_NAME.sub(lambda name: name[1] + msgspec.json.encode(name[2].decode()), data)
+    try:
+        document = msgspec.json.decode(data, type=kind, strict=False)
     except msgspec.ValidationError as error:
         raise _misfit(error, "") from None
     except msgspec.DecodeError as error:
-        fault = typed_json.syntax_error(data, error)
-        # PyTorch writes names and paths without escaping them. Any other damage is refused.
-        is_whole = data.rstrip().endswith((b"}", b"]"))
-        if not is_whole or not typed_json.is_in_string(data, error):
-            raise fault from None
-
-    import json_repair
-
-    try:
-        repaired = json_repair.loads(data.decode(), skip_json_loads=True)
-        document = msgspec.json.decode(msgspec.json.encode(repaired), type=kind, strict=False)
-    except ValueError:
-        raise fault from None
-    return document, [f"its names are not escaped, so the JSON was repaired ({fault})"]
+        raise typed_json.syntax_error(data, error) from None
+    return document, ["its names are not escaped, so the JSON was repaired"]
 
 
 def _misfit(error: msgspec.DecodeError, within: str) -> InputError:

@@ -23,6 +23,7 @@ from planner.recording.pytorch.operators import (
     Keywords,
     Operator,
     dense_parts,
+    describe,
     tensors_in,
 )
 from planner.recording.pytorch.shared_context import SharedContext
@@ -37,10 +38,10 @@ def _report_resizes() -> AbstractContextManager[object]:
     resize = torch.UntypedStorage.resize_
 
     def resize_and_report(memory: torch.UntypedStorage, size: int) -> Any:
-        emptied_or_filled = bool(size) != bool(memory.nbytes())
+        before = memory.nbytes()
         result = resize(memory, size)
-        for recorder in _recorders if emptied_or_filled else ():
-            recorder.renew(memory)
+        for recorder in _recorders if size != before else ():
+            recorder.renew(memory, before)
         return result
 
     return patch.object(torch.UntypedStorage, "resize_", resize_and_report)
@@ -156,14 +157,20 @@ class Recorder(Interceptor):  # type: ignore[no-untyped-call]
         address = dispatch.storage_key(memory)
         self._live[address] = storage, weakref.ref(memory, lambda _: self._on_free(address))
 
-    def renew(self, memory: torch.UntypedStorage) -> None:
+    def renew(self, memory: torch.UntypedStorage, size_before: int) -> None:
         """From here on it is another storage, of the size that it has now."""
-        address = dispatch.storage_key(memory)
-        kind = self._live[address][0].kind if address in self._live else "input"
-        if address in self._live:
-            self._on_free(address)
-        storage = self._storage(memory, memory.device, kind)
-        storage.size, storage.born = memory.nbytes(), len(self.log.calls)
+        old = self._storage(memory, memory.device, "input")
+        old.size = max(old.size, size_before)
+        new = Storage(memory.nbytes(), old.device, old.kind, len(self.log.calls))
+        if size_before and new.size:  # its bytes are copied, so both exist for a moment
+            read, made = (Operand(s, torch.uint8, (s.size,), (1,), 0) for s in (old, new))
+            copy, site = describe(torch.ops.aten.resize.default), self._sites.here(None)
+            self.log.calls.append(
+                Call(copy, [read], [], [made], [new], False, site, self._phase, {})
+            )
+        self._on_free(dispatch.storage_key(memory))
+        self.log.storages.append(new)
+        self.adopt(memory, new)
 
     def after_module(self, module: torch.nn.Module, *_: Any) -> None:
         self._label(module.buffers(recurse=False), "parameter", only="input")

@@ -14,22 +14,24 @@ def describe(shown: TuningData) -> Document:
     heading = f"{title(shown.name, shown.device)}: live peak {format_bytes(shown.live_bytes)}"
     if shown.capacity_bytes is not None:
         heading += f", capacity {format_bytes(shown.capacity_bytes)}"
+    if shown.most_capacity_bytes != shown.capacity_bytes:
+        heading += f" to {format_bytes(shown.most_capacity_bytes or 0)}"
     yield Heading(heading)
     trials = [shown.best, *shown.alternatives] if shown.helps else shown.alternatives
-    rows = [_row(shown.current, " (current)"), *map(_row, trials)]
-    fits = "" if shown.capacity_bytes is None else "fits"
+    fits, unsure = ("", "") if shown.capacity_bytes is None else ("fits", "maybe")
+    rows = [_row(shown.current, unsure, " (current)"), *(_row(each, unsure) for each in trials)]
     yield Table(">>><", rows, ("reserved", "survives in", fits, "settings"))
     yield Gap()
     yield from _recommendation(shown)
     yield from notes(shown.notes)
 
 
-def _row(trial: Trial, remark: str = "") -> tuple[str, ...]:
+def _row(trial: Trial, unsure: str, remark: str = "") -> tuple[str, ...]:
     least = trial.smallest_capacity_bytes
     return (
         format_bytes(trial.peak_reserved_bytes),
         "" if least is None else format_bytes(least),
-        {None: "", True: "yes", False: "no"}[trial.survives],
+        {None: unsure, True: "yes", False: "no"}[trial.survives],
         re.sub(r",(?=[a-z])", ", ", trial.settings) + remark,
     )
 
@@ -44,7 +46,8 @@ def _recommendation(shown: TuningData) -> Document:
         share = shown.saving_bytes / max(current.peak_reserved_bytes, 1)
         outcome = ""
         if current.survives is False:
-            outcome = f", and the run {'survives' if best.survives else 'still does not fit'}"
+            fates = {True: "survives", False: "still does not fit", None: "may survive"}
+            outcome = f", and the run {fates[best.survives]}"
         yield Paragraph(f"This saves {format_bytes(shown.saving_bytes)} ({share:.1%}){outcome}:")
         yield _export(best.settings)
     else:

@@ -13,7 +13,7 @@ function describeCopy(state, copy) {
     ...describeBuffer(state, layout.buffer[copy]),
     `${view.timeName}s ${times[start[copy]]} to ${times[end[copy]]}, at ${formatBytes(layout.offset[copy])}`,
     operator && `recomputed by ${operator}`,
-    ...flights.map(([, toHost, from, to]) => `copied ${toHost ? "to" : "from"} the host in steps ${from} to ${to}`),
+    ...flights.map(([, toHost, from, to]) => `copied ${toHost ? "to" : "from"} the host during ${view.timeName}s ${from} to ${to}`),
   ];
 }
 

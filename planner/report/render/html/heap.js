@@ -1,12 +1,16 @@
 // The allocator's segments at one moment: a row for each, with its blocks and the holes between.
+// A row is as tall as its segment is large, so that area stands for bytes.
 "use strict";
 
 function drawHeap(element, state) {
   const { heap, groups, found } = state;
   const segments = Array.from(heap.segmentSize.keys()).sort((a, b) => heap.segmentSize[b] - heap.segmentSize[a]);
-  const rowOf = new Map(segments.map((segment, row) => [segment, row]));
+  let reserved = 0;
+  const endOf = new Map(segments.map((segment) => [segment, (reserved += heap.segmentSize[segment])]));
   const pinned = new Set(heap.pinned);
-  const unit = unitFor(largest(heap.segmentSize));
+  const unit = unitFor(reserved);
+  const across = (segment, offset) => offset / heap.segmentSize[segment];
+  const down = (segment, share) => (endOf.get(segment) - (1 - share) * heap.segmentSize[segment]) / unit.bytes;
 
   // The blocks come in order of address, so each one's hole lies between it and the one before.
   const pieces = [], reached = new Float64Array(segments.length);
@@ -35,8 +39,8 @@ function drawHeap(element, state) {
   const blocks = newBlocks(pieces.length, list.map(({ colour }) => colour), found !== null, describe);
   pieces.forEach(({ segment, from, to, block }, at) => {
     const isHole = block === undefined;
-    [blocks.left[at], blocks.right[at]] = [from / unit.bytes, to / unit.bytes];
-    [blocks.bottom[at], blocks.top[at]] = [rowOf.get(segment) + 0.58, rowOf.get(segment) + 1.42];
+    [blocks.left[at], blocks.right[at]] = [across(segment, from), across(segment, to)];
+    [blocks.bottom[at], blocks.top[at]] = [down(segment, 0), down(segment, 1)];
     blocks.colour[at] = isHole ? groups.list.length : groups.of(heap.buffer[block]);
     blocks.pattern[at] = !isHole && heap.pending[block] ? DOTTED : PLAIN;
     blocks.dimmed[at] = found !== null && (isHole || !found[heap.buffer[block]]);
@@ -46,14 +50,14 @@ function drawHeap(element, state) {
   if (pins.length) {
     traces.push({
       name: "pins a mostly free segment",
-      x: pins.map(({ from, to }) => (from + to) / 2 / unit.bytes),
-      y: pins.map(({ segment }) => rowOf.get(segment) + 1),
+      x: pins.map(({ segment, from, to }) => across(segment, (from + to) / 2)),
+      y: pins.map(({ segment }) => down(segment, 0.5)),
       mode: "markers",
       marker: { symbol: "circle-open", size: 12, color: themed("bad"), line: { width: 2 } },
     });
   }
   return drawBlockMap(element, blocks, traces, {
-    xaxis: axis({ title: { text: `offset in the segment (${unit.name})` }, range: [0, largest(heap.segmentSize) / unit.bytes || 1], showgrid: false }),
-    yaxis: axis({ title: { text: "segments, largest first" }, range: [segments.length + 0.6, 0.4], showgrid: false, tickformat: "d" }),
+    xaxis: axis({ title: { text: "place in the segment" }, range: [0, 1], tickformat: "~%", showgrid: false }),
+    yaxis: axis({ range: [reserved / unit.bytes || 1, 0], showgrid: false, ticksuffix: ` ${unit.name}` }),
   });
 }

@@ -109,6 +109,24 @@ function setTheme(isDark) {
   });
 }
 
+function addCopyButton(lines) {
+  const box = Object.assign(document.createElement("div"), { className: "copyable" });
+  const button = Object.assign(document.createElement("button"), { type: "button", textContent: "Copy" });
+  lines.replaceWith(box);
+  box.append(lines, button);
+  button.onclick = async () => {
+    getSelection().selectAllChildren(lines);
+    try {
+      await navigator.clipboard.writeText(lines.textContent.trim());
+      button.textContent = "Copied";
+    } catch {
+      button.textContent = "Selected"; // a page that is served without HTTPS has no clipboard
+    }
+    setTimeout(() => (button.textContent = "Copy"), 2000);
+  };
+}
+
+document.querySelectorAll("main pre").forEach(addCopyButton);
 byId("trace").onchange = () => inTurn(showTrace);
 byId("layout").onchange = () => inTurn(showLayout);
 byId("grouping").onchange = () => inTurn(showGroups);

@@ -39,7 +39,7 @@ function stackedBytes({ buffers, layout, groups }, ranks) {
 function momentMarks({ view, layout, rank }) {
   const failures = layout.peak === null ? view.failures : [];
   return [
-    upright(layout.times[rank], themed("ink"), "solid"),
+    { ...upright(layout.times[rank], themed("faint"), "dot"), layer: "below" }, // or it hides a narrow peak
     ...failures.slice(-50).map((time, index) => ({ ...upright(time, themed("bad"), "dash"), name: "out of memory", showlegend: !index })),
   ];
 }
@@ -62,18 +62,27 @@ async function drawMemory(element, state, pick) {
   const { x, y } = stack(...whole);
   const traces = groups.list.map(({ name, colour }, at) => ({
     name: legendLabel(name), x: x[at], y: y[at], hovertemplate,
-    stackgroup: "live", mode: "lines", fillcolor: colour, line: { shape: "hv", width: 0, color: colour },
+    stackgroup: "live", mode: "lines", fillcolor: colour,
+    line: { shape: "hv", width: 0, color: colour },
   }));
+  // A peak of a few operators is narrower than a pixel, so only an outline can show it.
+  if (traces.length) Object.assign(traces.at(-1).line, { width: 1, color: themed("ink") });
   for (const [name, { times, values }] of Object.entries(lines)) {
     const line = { shape: "hv", width: 1.5, color: themed("ink"), dash: { [view.budgetName]: "dash", reserved: "solid" }[name] ?? "dot" };
     traces.push({ name, x: times, y: scaled(values), mode: "lines", line, hoverinfo: "skip" });
   }
+  const peak = layout.live[layout.peakRank], peakTime = layout.times[layout.peakRank];
+  const peakLabel = {
+    x: peakTime, y: peak / unit.bytes, text: `peak ${formatBytes(peak)}`,
+    ax: 2 * peakTime > whole[0] + whole[1] ? -64 : 64, ay: -14, arrowhead: 2, arrowwidth: 1, arrowcolor: themed("ink"),
+  };
   await Plotly.newPlot(element, traces, chartLayout({
     hovermode: "x unified",
     legend: { traceorder: "reversed" },
     xaxis: axis({ title: { text: view.timeName }, range: [...whole], showgrid: false, exponentformat: "none" }),
-    yaxis: axis({ ticksuffix: ` ${unit.name}`, range: [0, (1.05 * highest) / unit.bytes], fixedrange: true }),
+    yaxis: axis({ ticksuffix: ` ${unit.name}`, range: [0, (1.1 * highest) / unit.bytes], fixedrange: true }),
     shapes: momentMarks(state),
+    annotations: peak ? [peakLabel] : [],
   }), CONFIG);
   element.on("plotly_click", ({ points }) => pick(positionOf(layout.times, points[0].x)));
   element.on("plotly_relayout", (changed) => {

@@ -51,7 +51,7 @@ def packed(view: TraceView, blobs: Blobs) -> dict[str, Any]:
     forms, form = _forms(trace)
     failures = history.events.of(Action.oom).time.tolist() if history else []
     return {
-        "timeName": "step" if trace.ops else "event" if history else "time",
+        "timeName": "operator" if trace.ops else "event" if history else "time",
         "moment": view.moment,
         "budget": view.budget,
         "budgetName": view.budget_name,
