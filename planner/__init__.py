@@ -24,13 +24,14 @@ from planner.execution.tensor_pool.pool import TensorPool
 from planner.formats.loading import load
 from planner.formats.plan_file import load_plan
 from planner.formats.saving import save
-from planner.passes import BatchModel, apply_passes
+from planner.passes import BatchModel
 from planner.recording.cupy_tape import CupyTape
 from planner.recording.pytorch.tape import Tape
 from planner.report.batch_search import largest_batch
 from planner.report.evaluation import evaluate
 from planner.report.outcomes import Report
 from planner.report.sweeping import sweep
+from planner.strategies.passing import apply_passes
 from planner.strategies.registry import strategy
 from planner.strategies.solving import solve
 from planner.training.api import compile

@@ -13,6 +13,8 @@ namespace {
 
 // Of the bytes over the budget. Sources that are less than this are not worth their own searches.
 constexpr double kLeastSourceShare = 1e-3;
+// Of the floor with the sources on the device: so far that no packing loses the difference.
+constexpr double kFarBelow = 0.9;
 
 bool sources_matter(const Setting& setting, Column sources, i64 budget) {
   const StorageGraph model(setting.graph, setting.unit);
@@ -24,6 +26,14 @@ bool sources_matter(const Setting& setting, Column sources, i64 budget) {
   const i64 excess = std::ranges::max(model.loads(model.recorded_steps())) - budget;
   return bytes > kLeastSourceShare * excess ||
          operand_floor(setting.graph, model, false).bytes > budget;
+}
+
+bool only_streaming_can_fit(const Setting& setting, const std::vector<Timetable>& answers,
+                            i64 budget) {
+  const i64 floor =
+      operand_floor(setting.graph, StorageGraph(setting.graph, setting.unit), false).bytes;
+  const auto fits = [&](const Timetable& answer) { return answer.peak <= budget; };
+  return budget < kFarBelow * floor && std::ranges::any_of(answers, fits);
 }
 
 }  // namespace
@@ -59,6 +69,8 @@ std::vector<Timetable> JointSearch::search(const RematGoal& goal, Column start) 
     if (moves_sources) stream(order, techniques_.sources, false);
     stream(order, {}, false);
   }
+
+  if (moves_sources && only_streaming_can_fit(setting_, answers, goal.budget)) return answers;
 
   AnnealedSearch* on_device = nullptr;
   if (techniques_.reorder && !deadline.passed()) {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <set>
 
 #include "core/interrupt.hpp"
 #include "recompute/cut.hpp"
@@ -21,17 +22,20 @@ constexpr double kPriceStep = 0.25;
 constexpr double kFirstSendPrice = 0.5;  // a step fetches at least what it sends, and often more
 
 // Each aim is a short run of remat, and a few rounds. Only the best gets a longer look.
-constexpr int kAims = 6;
+constexpr int kAims = 7;
+// The first leaves some of the budget for the sources in use. Right at a floor, remat does badly.
+constexpr double kLikelyAim = 0.7, kAboveFloor = 1.15;
 constexpr double kAimShare = 0.15, kRematEffort = 0.25;
 // Past this many operators, the fixed cost of a run of remat leaves time for fewer aims.
 constexpr double kOpsForAllAims = 15'000;
 
 }  // namespace
 
-StreamingSearch::StreamingSearch(const Setting& setting, std::vector<i64> order, Column sources, bool recompute)
+StreamingSearch::StreamingSearch(const Setting& setting, std::vector<i64> order, Column sources,
+                                 bool recompute)
     : setting_(setting), order_(std::move(order)), sources_(sources) {
   if (!recompute) return;
-  working_ = std::make_unique<WorkingGraph>(setting.graph, setting.unit, order_, sources);
+  working_ = std::make_unique<WorkingGraph>(setting.graph, order_, sources);
   model_ = std::make_unique<StorageGraph>(working_->graph, setting.unit);
 }
 
@@ -63,36 +67,37 @@ Timetable StreamingSearch::adjust(const RematGoal& goal) {
 }
 
 const StreamingSearch::Found& StreamingSearch::keep_better(Found& best, Found other) const {
-  if (other.timetable.rank(goal_.budget) < best.timetable.rank(goal_.budget)) best = std::move(other);
+  if (other.timetable.rank(goal_.budget) < best.timetable.rank(goal_.budget))
+    best = std::move(other);
   return best;
 }
 
-// A lower aim repeats more and copies less. This is a golden-section search on its logarithm.
+// A lower aim repeats more and copies less. The time has plateaus, so the first aims are spread
+// over the range. Each later one halves the wider stretch beside the best, on a logarithmic scale.
 void StreamingSearch::search_aims() {
-  double low = std::max<i64>(memory_floor(*model_).bytes, 1);
-  double high = std::max<double>(std::ranges::max(model_->loads(model_->recorded_steps())), low);
-  // Square roots, unlike other powers, have the same bits on every machine. These give 3/8.
-  const auto towards = [](double from, double to) {
-    const double fourth = std::sqrt(std::sqrt(to / from));
-    return from * fourth * std::sqrt(fourth);
-  };
-  double middle = towards(low, high);
-  best_ = recomputed(middle, kAimShare);
+  const double low = std::max<i64>(memory_floor(*model_).bytes, 1);
+  const double high =
+      std::max<double>(std::ranges::max(model_->loads(model_->recorded_steps())), low);
+  const auto between = [](double a, double b) { return std::sqrt(a * b); };
+  const double likely =
+      std::clamp(kLikelyAim * goal_.budget, std::min(kAboveFloor * low, high), high);
+  const double spread[] = {likely, between(likely, high), between(low, likely)};
+  std::set<i64> tried{i64(low) - 1, i64(high) + 1};
   const int aims = kAims * std::min(1.0, kOpsForAllAims * goal_.effort / order_.size() + 0.5);
-  for (int tried = 1; tried < aims && !deadline_.passed(); ++tried) {
-    const bool above = high / middle > middle / low;
-    const double aim = towards(middle, above ? high : low);
-    const auto before = best_.timetable.rank(goal_.budget);
-    if (keep_better(best_, recomputed(aim, kAimShare)).timetable.rank(goal_.budget) < before) {
-      (above ? low : high) = std::exchange(middle, aim);
-    } else {
-      (above ? high : low) = aim;
+  for (int count = 0; count < aims && !(count && deadline_.passed()); ++count) {
+    i64 aim = spread[std::min(count, 2)];
+    if (count > 2) {
+      const auto best = tried.find(best_.aim);
+      const double below = *std::prev(best), above = *std::next(best);
+      aim = std::max(between(*best, above * below > double(*best) * *best ? above : below), low);
     }
+    if (tried.insert(aim).second) keep_better(best_, recomputed(aim, kAimShare));
   }
 }
 
 StreamingSearch::Found StreamingSearch::recomputed(i64 aim, double share) {
-  const RematGoal goal{aim, goal_.effort * kRematEffort * share, deadline_.seconds_left() * share, random_.bits()};
+  const RematGoal goal{aim, goal_.effort * kRematEffort * share, deadline_.seconds_left() * share,
+                       random_.bits()};
   std::vector<i64> schedule = remat(working_->graph, *model_, goal, {});
   for (i64& op : schedule) op = order_[op];
   Found found = streamed(std::move(schedule), rounds(share));
@@ -101,7 +106,8 @@ StreamingSearch::Found StreamingSearch::recomputed(i64 aim, double share) {
 }
 
 int StreamingSearch::rounds(double share) const {
-  const double affordable = std::min(goal_.effort * kWork / (kWorkPerStep * order_.size()), kMostRounds * std::max(goal_.effort, 1.0));
+  const double affordable = std::min(goal_.effort * kWork / (kWorkPerStep * order_.size()),
+                                     kMostRounds * std::max(goal_.effort, 1.0));
   return std::max(affordable * share, kFewestRounds);
 }
 
@@ -113,7 +119,8 @@ StreamingSearch::Found StreamingSearch::streamed(std::vector<i64> schedule, int 
                     std::vector<double>(usage.finish() + 1, 1)};
   std::unique_ptr<Timing> best;
   double best_slack = 0, slack = 0;
-  for (int round = 0, misses = 0; round < rounds && !(best && (!best->stall() || deadline_.passed())); ++round) {
+  for (int round = 0, misses = 0;
+       round < rounds && !(best && (!best->stall() || deadline_.passed())); ++round) {
     poll_interrupt();
     const Away away = selection.choose(std::min<double>(slack, selection.limit()), prices);
     auto timing = std::make_unique<Timing>(usage, away, selection.limit(), per_byte, true);
@@ -125,9 +132,9 @@ StreamingSearch::Found StreamingSearch::streamed(std::vector<i64> schedule, int 
     misses = better && misses < kSlackPatience ? 0 : misses + 1;
     if (misses >= kSlackPatience) timing->reprice(prices, kPriceStep);
     if (better) best = std::move(timing), best_slack = slack;
-    slack = misses < kSlackPatience
-                ? std::max(2 * slack, selection.typical_size())
-                : (best_slack + selection.typical_size() * random_.uniform()) * (0.4 + random_.uniform());
+    slack = misses < kSlackPatience ? std::max(2 * slack, selection.typical_size())
+                                    : (best_slack + selection.typical_size() * random_.uniform()) *
+                                          (0.4 + random_.uniform());
   }
   return {measured(setting_, best->timetable()), std::move(schedule)};
 }

@@ -8,19 +8,18 @@
 
 namespace planner {
 
-// The operators in a given order. The given sources take no room, and each operator that reads some
-// has instead one more output, of their size, which nothing reads.
+// The operators are in a given order, and the given sources take no room.
 class WorkingGraph {
  public:
-  WorkingGraph(const Graph& whole, i64 unit, const std::vector<i64>& order, Column sources);
+  WorkingGraph(const Graph& whole, const std::vector<i64>& order, Column sources);
   WorkingGraph(const WorkingGraph&) = delete;
 
   Graph graph;
 
  private:
-  std::vector<i64>& owned(std::vector<i64> values) { return columns_.emplace_back(std::move(values)); }
+  std::vector<i64>& own(Column& column);
 
-  std::deque<std::vector<i64>> columns_;  // what `graph` borrows
+  std::deque<std::vector<i64>> columns_;  // what `graph` borrows, where it differs from the whole
 };
 
 }  // namespace planner

@@ -1,5 +1,5 @@
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from enum import StrEnum
 from functools import cache
 from pathlib import Path
@@ -20,7 +20,7 @@ from planner.formats.outputs import check_output
 from planner.formats.saving import save
 from planner.passes import apply_passes
 from planner.report.baseline import Baseline, parse_tolerance
-from planner.report.evaluation import evaluate
+from planner.report.evaluation import against_unsplit, evaluate
 from planner.report.outcomes import Report
 from planner.report.render.comparison import describe
 from planner.report.series import Overheads
@@ -85,9 +85,10 @@ def compare(
     several = len(traces) + len(errors) > 1
     plan_is_file = save_plan is not None and not _is_folder(save_plan, several)
     options.check_outputs(html, save_plan if plan_is_file else None)
-    with console.stdout_kept_clean():
-        report = evaluate(
-            traces,
+
+    def run(some: Iterable[Trace]) -> Report:
+        return evaluate(
+            some,
             strategies,
             limit,
             budget_on=budget_on.value,
@@ -102,10 +103,22 @@ def compare(
             jobs=jobs,
         )
 
+    with console.stdout_kept_clean():
+        originals = list(traces.values())
+        report = Report(
+            [
+                against_unsplit(each, original, passes or [], lambda whole: run([whole]).traces[0])
+                for each, original in zip(run(traces).traces, originals, strict=True)
+            ]
+        )
+
     @cache
     def overheads() -> list[Overheads | None]:
         with console.stdout_kept_clean():
-            return [overheads_for_chart(each, traces[each.trace], jobs) for each in report.traces]
+            return [
+                overheads_for_chart(*pair, jobs)
+                for pair in zip(report.traces, originals, strict=True)
+            ]
 
     saves: list[Callable[[], None]] = []
     if save_plan is not None:

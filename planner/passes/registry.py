@@ -22,17 +22,22 @@ PASSES: dict[str, Callable[[Trace], Trace]] = {
 }
 
 
+def pass_names(names: Sequence[str]) -> list[str]:
+    names = [names] if isinstance(names, str) else names
+    names = [name.strip().replace("_", "-") for name in names]
+    for name in names:
+        if name not in PASSES:
+            raise InputError(f"unknown pass {quote(name)}; {suggest(name, PASSES)}")
+    return names
+
+
 def apply_passes(trace: Trace, names: Sequence[str], budget: BudgetLike | None = None) -> Trace:
     """Run the named passes in order. The result's `source["passes"]` lists them.
 
     Only `split` uses the budget.
     """
     budget = None if budget is None else Budget.parse(budget)
-    names = [names] if isinstance(names, str) else names
-    names = [name.strip().replace("_", "-") for name in names]
-    for name in names:
-        if name not in PASSES:
-            raise InputError(f"unknown pass {quote(name)}; {suggest(name, PASSES)}")
+    names = pass_names(names)
     if not names:
         return trace
     for name in names:

@@ -1,13 +1,14 @@
 """Running strategies over traces, choosing a plan for each and replaying it."""
 
 import os
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import Executor
 from dataclasses import replace
 from typing import Literal
 
 import numpy as np
 
+from planner.allocators.torch_model import TorchModel
 from planner.core.budget import Budget, BudgetLike
 from planner.core.parallel import run_all
 from planner.core.trace import Trace
@@ -18,8 +19,9 @@ from planner.formats.loading import as_trace
 from planner.passes.baseline import as_recorded
 from planner.report.outcomes import Report
 from planner.report.results import Costs, Result, TraceReport
+from planner.strategies.passing import without_split
 from planner.strategies.recompute.bound import recompute_bound
-from planner.strategies.recompute.floor import target_bytes
+from planner.strategies.recompute.floor import operand_floor, target_bytes
 from planner.strategies.registry import Asked, Choice, choose_each
 from planner.strategies.solving import attempt, make_request
 from planner.strategies.strategy import BudgetOn, Planned, Request, Simulated
@@ -90,6 +92,37 @@ def evaluate(
         )
         reports = [replace(r, replay=outcome) for r, outcome in zip(reports, replays, strict=True)]
     return Report(reports)
+
+
+def against_unsplit(
+    report: TraceReport,
+    recorded: Trace,
+    passes: Sequence[str],
+    run: Callable[[Trace], TraceReport],
+) -> TraceReport:
+    """The report with the unsplit trace as its baseline, or else `run`'s on that trace, if the
+    budget is met only there."""
+    whole, budget = without_split(recorded, passes, report.trace), report.budget_bytes
+    if whole is None:
+        return report
+    if report.plan is None and budget is not None:
+        floor = operand_floor(replace(report.request, trace=whole), host_sources=True)
+        if floor.bytes <= budget and (other := run(whole)).plan is not None:
+            return other
+    return replace(
+        report,
+        recorded_reserved_bytes=whole.recorded_reserved_bytes,
+        modelled_reserved_bytes=_modelled_reserved_bytes(whole),
+    )
+
+
+def _modelled_reserved_bytes(trace: Trace) -> int | None:
+    """What PyTorch's allocator would reserve for a CUDA run whose recording does not say."""
+    by_cupy = trace.source.get("recorder") in ("cupy-hook", "tensor-pool")
+    if by_cupy or trace.recorded_reserved_bytes is not None or "cuda" not in (trace.device or ""):
+        return None
+    model = TorchModel(trace)
+    return model.run(model.own_settings, model.recorded_limits).peak_reserved
 
 
 def _default_choices(trace: Trace) -> list[Choice]:
@@ -246,6 +279,7 @@ def summarise(
         live_bytes=trace.live_bytes,
         lower_bound_bytes=trace.lower_bound_bytes(request.alignment),
         recorded_reserved_bytes=trace.recorded_reserved_bytes,
+        modelled_reserved_bytes=None if is_split else _modelled_reserved_bytes(trace),
         budget_bytes=request.budget,
         budget_on=request.budget_on,
         chosen=None if chosen is None else chosen.strategy,

@@ -57,6 +57,7 @@ class TraceReport:
     live_bytes: int
     lower_bound_bytes: int
     recorded_reserved_bytes: int | None
+    modelled_reserved_bytes: int | None = None
     budget_bytes: int | None
     budget_on: BudgetOn
     bound_cost: int | None = None

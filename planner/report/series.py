@@ -74,12 +74,14 @@ def layout_of(trace: Trace, plan: Plan | None = None) -> Layout:
 
 
 def _flights(held: Holdings, table: Column) -> Flights:
-    rows = []
-    for buffer, to_device, start, end in table.reshape(-1, 4).tolist():
-        began = held.start == start if to_device else held.start < start
-        if len(copies := np.flatnonzero((held.buffer == buffer) & began)):
-            rows.append((copies[held.start[copies].argmax()], not to_device, start, end))
-    return Flights(*column(rows).reshape(-1, 4).T)
+    """A fetch fills the copy that starts with it, and a send reads the newest before it."""
+    rows = table.reshape(-1, 4)
+    buffer, to_device, start, end = rows[np.isin(rows[:, 0], held.buffer)].T
+    span = int(held.end.max(initial=0)) + 1
+    keys = held.buffer * span + held.start
+    order = np.argsort(keys, kind="stable")
+    before = keys[order].searchsorted(buffer * span + start + to_device) - 1
+    return Flights(order[before], 1 - to_device, start, end)
 
 
 def live_by_kind(trace: Trace, layout: Layout) -> tuple[Column, Column]:
@@ -95,16 +97,21 @@ def live_by_kind(trace: Trace, layout: Layout) -> tuple[Column, Column]:
 
 
 def on_host(trace: Trace, layout: Layout) -> Curve | None:
-    """A copy is on the host from when it is sent until its last fetch ends."""
+    """A computed storage is on the host from when it is sent until its last fetch ends. A source
+    that lives there counts throughout."""
     flights, finish = layout.flights, int(layout.held.end.max(initial=0))
-    if not len(flights.copy):
+    sources = layout.plan.bound_to(trace).on_host_rows if layout.plan else column([])
+    if not len(flights.copy) and not len(sources):
         return None
-    buffer, sent = layout.held.buffer[flights.copy], flights.to_host != 0
+    buffer = layout.held.buffer[flights.copy]
+    sent = (flights.to_host != 0) & ~np.isin(buffer, sources)
     last = np.zeros(len(trace.buffers), np.int64)
     np.maximum.at(last, buffer, flights.end)
     stays = Holdings(buffer[sent], flights.start[sent], last[buffer[sent]], buffer[sent])
     times, [values] = stays.curves(trace.buffers.size, np.zeros_like(last), 1)
-    return Curve(column([0, *times, finish]), column([0, *values, 0]))
+    return Curve(
+        column([0, *times, finish]), column([0, *values, 0]) + trace.buffers.size[sources].sum()
+    )
 
 
 def reserved(trace: Trace) -> Curve | None:

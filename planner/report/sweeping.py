@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Executor
 from dataclasses import replace
+from functools import partial
 
 from planner.core.budget import Budget, BudgetLike
 from planner.core.errors import InputError, quote
@@ -12,8 +13,9 @@ from planner.formats.files import StrPath
 from planner.formats.loading import as_trace
 from planner.passes import apply_passes, as_recorded
 from planner.passes.checkpointing import checkpoint_every_block
+from planner.passes.registry import pass_names
 from planner.report import series
-from planner.report.evaluation import run_strategies, summarise, with_bound
+from planner.report.evaluation import against_unsplit, run_strategies, summarise, with_bound
 from planner.report.outcomes import Sweep
 from planner.report.results import Result, TraceReport
 from planner.strategies.recompute.floor import scheduler_for, size_unit
@@ -73,9 +75,14 @@ def sweep(
     peak = as_recorded(common.trace).live_bytes
     sizes = {Budget.parse(size).bytes_of(peak) for size in asked or _spread(common, steps)}
     requests = [replace(common, budget=size) for size in sorted(sizes, reverse=True)]
-    if "split" in passes:
+    if "split" in pass_names(passes):
         requests = [replace(r, trace=apply_passes(trace, passes, r.budget)) for r in requests]
-    return _run(requests, choices, bound, jobs, executor)
+
+    def run_whole(point: TraceReport, whole: Trace) -> TraceReport:
+        return _run([replace(point.request, trace=whole)], choices, bound, jobs, executor).points[0]
+
+    points = _run(requests, choices, bound, jobs, executor).points
+    return Sweep([against_unsplit(p, trace, passes, partial(run_whole, p)) for p in points])
 
 
 def overheads_for_chart(

@@ -16,7 +16,7 @@ from planner.strategies.registry import choose, strategies
 from planner.strategies.solving import attempt, make_request
 from tests.support import extremes, problems
 from tests.support.layered import layered_graph
-from tests.support.training import residual_training
+from tests.support.training import residual_training, training_with_weights
 from tests.support.yardstick import cpu_seconds, slowness
 
 pytestmark = pytest.mark.gate
@@ -78,6 +78,10 @@ WORK = {
     "joint, offloading": (
         planning("joint:effort=0.1", residual_training, 250, "20%", link="2GB/s"),
         280,
+    ),
+    "joint, streaming": (
+        planning("joint:effort=0.1", training_with_weights, 250, "10%", link="2GB/s"),
+        150,
     ),
     "the bound": (bounding, 110),
 }

@@ -9,7 +9,7 @@ from tests.support import corpus, plain_recompute, yardstick
 from tests.support.layered import layered_graph
 from tests.support.processes import measured_python
 from tests.support.recomputing import budgets_of
-from tests.support.training import residual_training
+from tests.support.training import residual_training, training_with_weights
 
 LOGS = corpus.files("dtr")
 
@@ -120,6 +120,8 @@ JOINT_CASES = {
     "10,000 operators with a link": lambda: (residual_training(2500), "30%", "5GB/s"),
     "100,000 operators": lambda: (residual_training(25_000), "30%", None),
     "100,000 operators with a link": lambda: (residual_training(25_000), "30%", "5GB/s"),
+    "10,000 operators with weights": lambda: (training_with_weights(2000), "10%", "5GB/s"),
+    "100,000 operators with weights": lambda: (training_with_weights(20_000), "10%", "5GB/s"),
     "T5": lambda: (planner.load(corpus.ROOT / "traces/t5-train.json"), "40%", None),
     "T5 with a link": lambda: (planner.load(corpus.ROOT / "traces/t5-train.json"), "40%", "25GB/s"),
 }

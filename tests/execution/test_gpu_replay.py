@@ -109,10 +109,11 @@ def test_kernel_arguments_hold_addresses_past_32_bits():
     assert blocks == [9 * GiB // (8 * gpu_replay.CHUNK_WORDS)] * 2
 
 
+@pytest.mark.parametrize("weights", [0, 3])
 @pytest.mark.parametrize("eager_copies", [False, True])
-def test_copies_on_their_own_streams_wait_for_the_right_events(emulate, eager_copies):
+def test_copies_on_their_own_streams_wait_for_the_right_events(emulate, eager_copies, weights):
     checked = 0
-    for trace, plan in reordering.valid_plans(range(150)):
+    for trace, plan in reordering.valid_plans(range(150), weights):
         assert emulate(trace, plan, False, eager_copies) is None
         checked += len(plan.transfers)
     assert checked > 100

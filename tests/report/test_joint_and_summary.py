@@ -7,10 +7,11 @@ import pytest
 from matplotlib.figure import Figure
 
 import planner
-from planner.report import figures, sweeping
+from planner.report import figures, series, sweeping
 from planner.strategies import registry
 from planner.strategies.strategy import Planned
 from tests.support import cli
+from tests.support.corpus import ROOT
 from tests.support.reports import layered, offloading_plan
 from tests.support.traces import MiB, op, spans, trace_of
 
@@ -124,3 +125,36 @@ def test_several_traces_end_with_a_summary():
     assert lines[-4] == f"old 20.0 MiB pack 10.0 MiB 50.0% {best} passed"
     assert lines[-1].endswith(" 8 B pack 8 B 0.0% - passed")
     assert "Summary" not in str(planner.evaluate(traces[0], "pack"))
+
+
+def test_the_summary_compares_with_the_modelled_allocator_and_says_so():
+    """Eight results of 3 MiB and a gradient take two of PyTorch's segments of 20 MiB."""
+    on_gpu = replace(layered(size=3 * MiB, name="gpu"), device="cuda:0")
+    by_cupy = replace(on_gpu, name="cupy", source={"recorder": "cupy-hook"})
+    report = planner.evaluate(
+        [on_gpu, by_cupy, layered(name="cpu")], ["pack", "torch"], replay="off"
+    )
+    modelled = [trace["modelled_reserved_bytes"] for trace in report.to_dict()["traces"]]
+    assert modelled == [42 * MiB, None, None]
+    assert report.traces[0]["torch"].peak_bytes == 42 * MiB
+    text = " ".join(str(report).split())
+    assert "With ~ it is modelled" in text
+    assert (
+        "gpu ~42.0 MiB pack 26.0 MiB 38.1%" in text and "cupy 26.0 MiB pack 26.0 MiB 0.0%" in text
+    )
+
+
+def test_the_figures_count_sources_on_the_host_throughout():
+    fixtures = ROOT / "tests/fixtures"
+    trace, plan = (
+        planner.load(fixtures / "version2.trace.json"),
+        planner.load_plan(fixtures / "version3.plan.json"),
+    )
+    layout = series.layout_of(trace, plan)
+    values = series.on_host(trace, layout).values
+    assert (values[0], values[-1], values.max()) == (64, 64, planner.verify(trace, plan).host_bytes)
+    of_weight = layout.held.buffer == trace.buffers.ids.index("w")
+    assert layout.made[of_weight].tolist() == [series.Made.fetched] * 2
+    assert layout.held.start[layout.flights.copy[-3:]].tolist() == [0, 8, 8]
+    figures.plot_arena(arena := Figure().subplots(), trace, plan)
+    assert "recomputed" not in arena.get_legend_handles_labels()[1]

@@ -9,6 +9,7 @@ from tests.support import browser, cli
 from tests.support.corpus import ROOT
 from tests.support.reports import layered, report_with_offloading
 from tests.support.traces import trace_of
+from tests.support.training import training_with_weights
 
 HOSTILE = "</script><img src=x onerror=alert(1)><b>&amp;<!--%{y}"
 
@@ -79,6 +80,16 @@ def test_transfers_and_checkpointing_are_marked(opened, tmp_path):
     )
     assert max(report.series("memory")["on the host"]) == 1
     assert report.series("overhead")["checkpointing every block"] == [0.75]
+
+
+def test_sources_on_the_host_are_counted_from_start_to_finish(opened, tmp_path):
+    trace = training_with_weights(6)
+    [report] = planner.evaluate(
+        trace, "joint:effort=0.05", "25%", link="1GB/s", replay="off"
+    ).traces
+    save_comparison_page(tmp_path / "page.html", [report], [None])
+    on_host = opened().series("memory")["on the host"]
+    assert report.plan.on_host and on_host[0] == on_host[-1] > 0
 
 
 def test_a_snapshot_shows_its_heap_in_the_dark(opened):

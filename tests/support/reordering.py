@@ -114,10 +114,12 @@ def with_sources_on_host(trace, schedule, rng):
     return replace(schedule, transfers=tuple(transfers), on_host=on_host)
 
 
-def valid_plans(seeds):
+def valid_plans(seeds, weights=0):
+    """With `weights`, they are of version 3."""
     for seed in seeds:
-        trace = program(seed)
-        plan = lay_out(trace, schedule_for(trace, Random(seed)))
+        rng, trace = Random(seed), program(seed, weights=weights)
+        schedule = schedule_for(trace, rng)
+        plan = lay_out(trace, with_sources_on_host(trace, schedule, rng) if weights else schedule)
         with contextlib.suppress(planner.InvalidPlanError):
             planner.verify(trace, plan)
             yield trace, plan

@@ -52,7 +52,8 @@ def split(trace: Trace, budget: BudgetLike | None = None) -> Trace:
     draft = Draft(trace)
     draft.need_operators()
     chains = find_chains(draft)
-    if not chains and not cuttable(draft):
+    has_updates = bool(cuttable(draft))
+    if not chains and not has_updates:
         has_shapes = trace.buffers.shape and trace.ops.arguments
         why = "it has no chain that" if has_shapes else "it lacks the shapes that tell what"
         return replace(trace, notes=(*trace.notes, f"nothing was split: {why} works row by row"))
@@ -60,10 +61,11 @@ def split(trace: Trace, budget: BudgetLike | None = None) -> Trace:
     limit = None if budget is None else Budget.parse(budget).bytes_of(recorded.live_bytes)
     if limit is not None and trace.lower_bound_bytes() <= limit:
         return trace
-    by_rows, best = trace, _with_updates_cut(trace)
+    finish = _with_updates_cut if has_updates else lambda same: same
+    by_rows, best = trace, finish(trace)
     standing, misses = _standing(best, limit), 0
     for rows in _candidates(trace, chains):
-        candidate = _with_updates_cut(rows)
+        candidate = finish(rows)
         if (new := _standing(candidate, limit)).beats(standing, recorded.cost):
             by_rows, best, standing, misses = rows, candidate, new, 0
         elif (misses := misses + 1) == _PATIENCE + (limit is not None and not standing.fits):

@@ -168,11 +168,10 @@ class _Finder:
         return list(zip(names, cut.inputs + cut.outputs, strict=True))
 
     def _reads_by_rows(self, at: int, cut: Cut, storage: str) -> bool:
-        return all(
-            spans_storage(self._draft, name, axes)
-            for name, axes in self._operands(at, cut)
-            if self._draft.storage(name).id == storage
-        )
+        draft = self._draft
+        uses = [use for use in self._operands(at, cut) if draft.storage(use[0]).id == storage]
+        # A workspace is no operand, and has no rows.
+        return bool(uses) and all(spans_storage(draft, name, axes) for name, axes in uses)
 
     def _options(self, at: int) -> list[Cut]:
         if at not in self._cuts:

@@ -9,7 +9,7 @@ from planner.report.render.document import Cell, Document, Heading, Paragraph, S
 from planner.report.results import Result, TraceReport
 
 _HEADINGS = ("strategy", "peak", "/ bound", "overhead", "time", "")
-_SUMMARY_HEADINGS = ("trace", "recorded", "chosen", "saving", "best recompute", "replay")
+_SUMMARY_HEADINGS = ("trace", "reserved", "chosen", "saving", "best recompute", "replay")
 
 
 def describe(reports: Sequence[TraceReport]) -> Document:
@@ -40,6 +40,7 @@ def _facts(report: TraceReport) -> Iterator[str]:
         "lower bound": report.lower_bound_bytes,
         "live peak before the split": report.unsplit_live_bytes,
         "recorded allocator reserved": report.recorded_reserved_bytes,
+        "PyTorch's allocator would reserve (modelled)": report.modelled_reserved_bytes,
         "budget" if report.budget_on == "arena" else "budget on live bytes": report.budget_bytes,
     }
     known = [f"{what} {format_bytes(size)}" for what, size in sizes.items() if size is not None]
@@ -135,7 +136,9 @@ def summary(reports: Sequence[TraceReport]) -> Document:
     caveats = defaultdict(list)
     for report in reports:
         caveats[cost_caveat(report)].append(report.name)
-    legend = "Recorded is what the real allocator reserved, or else the live peak."
+    legend = "Reserved is what the real allocator reserved, or else the live peak."
+    if any(report.modelled_reserved_bytes for report in reports):
+        legend += " With ~ it is modelled: what PyTorch's allocator would reserve."
     yield Paragraph(legend, "faint")
     for caveat, names in caveats.items():
         if caveat:
@@ -150,7 +153,9 @@ def _summary_row(report: TraceReport) -> list[str | Cell]:
         overhead = f" {result.overhead:+.1%}" if result.overhead else ""
         return f"{result.strategy} {_short(result.peak_bytes or 0)}{overhead}"
 
-    recorded = report.recorded_reserved_bytes or report.unsplit_live_bytes or report.live_bytes
+    modelled = report.modelled_reserved_bytes
+    reserved = report.recorded_reserved_bytes or modelled
+    recorded = reserved or report.unsplit_live_bytes or report.live_bytes
     chosen = None if report.chosen is None else report[report.chosen]
     saving = f"{1 - (chosen.peak_bytes or 0) / recorded:z.1%}" if chosen and recorded else "-"
     best = report.best_recompute
@@ -161,7 +166,7 @@ def _summary_row(report: TraceReport) -> list[str | Cell]:
         replay = Cell("passed", "good") if report.replay.ok else Cell("FAILED", "bad")
     return [
         report.name,
-        _short(recorded),
+        ("~" if modelled else "") + _short(recorded),
         plan(chosen),
         saving,
         plan(best),
