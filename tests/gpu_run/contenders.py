@@ -4,6 +4,7 @@ from functools import partial
 from types import SimpleNamespace
 
 import torch
+import torch._dynamo.config
 import torch._functorch.config
 from torch.autograd.graph import save_on_cpu
 from torch.nn import functional
@@ -16,10 +17,14 @@ LOSS_CHUNKS = 8
 
 
 def plain(training, backend):
+    if training.recipe.batch is next_tokens:  # or GPT-2 logs a warning, which breaks the graph
+        training.model.loss_type = "ForCausalLM"
     training.forward = torch.compile(training.model, backend=backend)
 
 
 def checkpointing(training, backend):
+    # Without this, a side effect in the blocks of `transformers` would leave them uncompiled.
+    torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
     training.checkpoint_blocks()
     plain(training, backend)
 

@@ -59,7 +59,7 @@ class Race:
         if name not in entries or "error" in entries[name]:
             options = self._options | {
                 "link": self.results["link"]["both"],
-                "cap": budget and CAP * budget,
+                "cap": CAP * budget if budget and not self._options["tiny"] else None,
             }
             try:
                 entry = self._call(measuring.measure, workload, set_up, **options)
@@ -82,7 +82,9 @@ def main():
         "--against", nargs="+", choices=[*contenders.RIVALS, *SHARES], default=DEFAULT_RIVALS
     )
     parser.add_argument("--results", type=Path, help="a JSON file to add to, after each figure")
-    parser.add_argument("--tiny", action="store_true")
+    parser.add_argument(
+        "--tiny", action="store_true", help="with no cap, which one segment would pass"
+    )
     parser.add_argument("--backend", default="inductor")
     options = parser.parse_args()
     if on_gpu := not runtime.is_loaded():

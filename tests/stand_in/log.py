@@ -43,9 +43,11 @@ def kept():
 
 
 def note_kernel(name, reads, writes, stream=None):
-    """Notes the operands of a launch, each from its first byte to its last."""
+    """Notes the operands of a launch, each once, from its first byte to its last."""
     stream = torch._C._cuda_getCurrentRawStream(0) if stream is None else stream
     label = _labels.setdefault(name, len(_labels))
+    written = set(map(id, writes))
+    reads = [tensor for tensor in reads if id(tensor) not in written]
     for kind, operands in ((Kind.read, reads), (Kind.write, writes)):
         for tensor in operands:
             if isinstance(tensor, torch.Tensor) and tensor.is_cuda and tensor.numel():
