@@ -1,4 +1,4 @@
-"""What do reordering, offloading and splitting each add to recomputation?"""
+"""What do reordering, offloading, splitting and weights on the host each add to recomputation?"""
 
 from matplotlib.axes import Axes
 from matplotlib.ticker import PercentFormatter
@@ -7,20 +7,25 @@ import planner
 from analysis.pages import FOLDER, write_table
 from planner.passes.checkpointing import checkpoint_every_block
 from planner.report.figure_files import saved_figure
-from planner.report.render.figure_style import BLUE, GREEN, GREY, ORANGE, PINK, SKY
+from planner.report.render.figure_style import BLUE, GREEN, GREY, ORANGE, PINK, RED, SKY
 
 MODELS = ("gpt2", "llama", "qwen-lora", "bert", "vit", "t5")
-SHARES = (90, 80, 70, 60, 50, 40, 30, 20)
+SHARES = (90, 80, 70, 60, 50, 40, 30, 20, 10)
 LINK, EFFORT = "25GB/s", 0.3
 
 # Each curve's switches, whether the trace is split first, and how it is drawn.
 CURVES = {
     "Recompute": ("reorder=false,offload=false", False, {"color": GREY, "linewidth": 5}),
     "+ reorder": ("offload=false", False, {"color": BLUE}),
-    "+ reorder, offload": ("", False, {"color": GREEN}),
+    "+ reorder, offload": ("host_sources=false", False, {"color": GREEN}),
     "+ reorder, split": ("offload=false", True, {"color": ORANGE, "linestyle": "--"}),
-    "All four": ("", True, {"color": PINK, "linestyle": "--"}),
-    "Offload alone": ("reorder=false,recompute=false", False, {"color": SKY, "linestyle": ":"}),
+    "All four": ("host_sources=false", True, {"color": PINK, "linestyle": "--"}),
+    "+ weights on the host": ("", True, {"color": RED}),
+    "Offload alone": (
+        "reorder=false,recompute=false,host_sources=false",
+        False,
+        {"color": SKY, "linestyle": ":"},
+    ),
 }
 
 Curve = dict[int, float]  # overhead at each budget in bytes that is met under 100%
@@ -45,7 +50,7 @@ def draw(ax: Axes, curves: dict[str, Curve], peak: int) -> None:
         sizes = sorted(curves[label])
         shares, costs = [size / peak for size in sizes], [curves[label][size] for size in sizes]
         ax.plot(shares, costs, marker=".", label=label, **look)
-    ax.set(xlim=(0.15, 0.95), ylim=(0, 0.45))
+    ax.set(xlim=(0.05, 0.95), ylim=(0, 0.6))
     ax.xaxis.set_major_formatter(PercentFormatter(1))
     ax.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
     ax.spines[["top", "right"]].set_visible(False)
@@ -64,7 +69,8 @@ def main() -> None:
             point = blocks.peak_bytes / peak, blocks.recompute_overhead
             ax.plot(*point, "k*", markersize=11, label="Checkpointing every block")
             ax.set_title(model, loc="left")
-            for size in dict.fromkeys([blocks.peak_bytes, min(curves["All four"])]):
+            least = [min(curves[label]) for label in ("All four", "+ weights on the host")]
+            for size in dict.fromkeys([blocks.peak_bytes, *least]):
                 costs = [blocks.recompute_overhead if size == blocks.peak_bytes else None]
                 costs += [curves[label].get(size) for label in CURVES]
                 cells = ["-" if cost is None else f"{cost:.1%}" for cost in costs]

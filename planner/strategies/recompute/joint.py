@@ -1,6 +1,7 @@
 """One search over order, recomputation and transfers. docs/joint.md describes the method."""
 
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -14,12 +15,13 @@ from planner.core.tables import KINDS
 from planner.core.units import MAX_BYTES
 from planner.passes.splitting.updates import first_of_optimizer
 from planner.strategies.placement.pack import pack_schedule
-from planner.strategies.recompute.fitting import Deadline, fit, standing
-from planner.strategies.recompute.floor import size_unit, target_bytes
+from planner.strategies.recompute.fitting import Deadline, best_of, fit, standing
+from planner.strategies.recompute.floor import memory_floor, size_unit, target_bytes
 from planner.strategies.recompute.remat import RematOptions, plan_remat
 from planner.strategies.strategy import Planned, Request, Strategy
 
 _ADJUSTMENTS = 8
+_NEAR_MISS, _LOWER_BUDGETS = 1.05, (0.96, 0.92)  # in times the budget
 _REMAT_DONE, _SEARCH_DONE = 0.4, 0.8  # as shares of a time limit
 
 
@@ -67,6 +69,22 @@ def _in_recorded_order(request: Request, options: JointOptions, deadline: Deadli
     return plan_remat(shared, RematOptions(effort=options.effort, seed=options.seed))
 
 
+def _from_lower_budgets(deadline: Deadline, options: JointOptions, missed: Planned) -> Planned:
+    """Near a floor, a schedule that barely fails to pack is often a dead end that a search for a
+    lower budget avoids. Its plan serves this budget too."""
+    request = deadline.until()
+    budget, plans = target_bytes(request), [missed]
+    if not budget < standing(request, missed)[0] <= _NEAR_MISS * budget:
+        return missed
+    quicker = RematOptions(effort=options.effort / len(_LOWER_BUDGETS), seed=options.seed)
+    for share in _LOWER_BUDGETS:
+        lower = max(int(share * budget), memory_floor(request).bytes)
+        if lower >= budget or deadline.passed or standing(request, plans[-1])[0] == budget:
+            break
+        plans.append(plan_remat(replace(deadline.until(_SEARCH_DONE), budget=lower), quicker))
+    return best_of(request, plans)
+
+
 def _search(deadline: Deadline, options: JointOptions, start: Planned) -> Planned:
     request = deadline.until()
     budget, scheduler = target_bytes(request), joint_scheduler(request, options)
@@ -102,11 +120,16 @@ def _search(deadline: Deadline, options: JointOptions, start: Planned) -> Planne
 def _run(request: Request, options: JointOptions) -> Planned:
     deadline = Deadline(request)
     aimed = deadline.until()
-    best = _in_recorded_order(request, options, deadline)
+    best = start = _in_recorded_order(request, options, deadline)
     has_freedom = options.reorder or (options.offload and request.link is not None)
     is_free = standing(aimed, best) == (aimed.budget, request.trace.cost)
     if has_freedom and not is_free and not deadline.passed:
-        best = _search(deadline, options, best)
+        best = _search(deadline, options, start)
+        if (
+            options.recompute
+            and (lower := _from_lower_budgets(deadline, options, start)) is not start
+        ):
+            best = best_of(aimed, [lower, best])
     return Planned(best.plan, target_bytes=aimed.budget if request.budget is None else None)
 
 
