@@ -35,7 +35,9 @@ def peak(trace, schedule, i64 unit, bint as_recorded, transfer_table=None, on_ho
     return result
 
 
-def copies_and_blocks(trace, schedule, i64 unit, bint as_recorded, transfer_table=None, on_host=None):
+def copies_and_blocks(
+    trace, schedule, i64 unit, bint as_recorded, transfer_table=None, on_host=None
+):
     cdef Graph graph = as_graph(trace)
     cdef Column steps = as_column(schedule)
     cdef Transfers transfers = transfers_in(transfer_table)

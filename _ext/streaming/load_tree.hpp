@@ -43,10 +43,11 @@ class LoadTree {
   }
 
   i64 at(int step) const { return most(step, step + 1); }
-  i64 peak() const { return most_[1]; }
 
  private:
-  void pull(int node) { most_[node] = std::max(most_[2 * node], most_[2 * node + 1]) + added_[node]; }
+  void pull(int node) {
+    most_[node] = std::max(most_[2 * node], most_[2 * node + 1]) + added_[node];
+  }
 
   int leaves_;
   std::vector<i64> most_;   // under a node, without what its ancestors add

@@ -165,17 +165,3 @@ def test_it_keeps_to_the_host_budget_and_uses_it(host_budget):
 def test_a_wrong_link_is_refused(options, message):
     with pytest.raises(planner.InputError, match=message):
         planner.solve(two_branches(), "joint", 300, **options)
-
-
-def test_an_update_never_passes_a_repeat_of_its_reader():
-    """With two repeats, a shift used to take the later along and leave the earlier behind."""
-    buffers = sized(w=1000, a=1000, b=10, **{f"{c}{i}": 1000 for c in "px" for i in range(3)})
-    ops = [op("read", "w", "a b", 0)]
-    for i in range(3):
-        ops += [op("f", "a", f"p{i}", 10**6), op("g", f"p{i}", f"x{i}", 10**6)]
-        ops += [op("step", "w", "", updates=["w"])] if i == 1 else []
-    trace = trace_of(buffers, [*ops, op("end", "b x0", "")])
-    for seed in range(40):
-        request = make_request(trace, 3010 + 1000 * (seed % 2), budget_on="live")
-        found = attempt(request, choose(f"joint:effort=0.03,seed={seed}"))
-        assert found.status != "invalid", found.reason

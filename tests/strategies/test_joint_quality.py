@@ -75,3 +75,16 @@ def test_after_a_split_decoders_go_below_their_logits(model, budget, most):
     [overhead] = overheads(split, budget, ["joint"])
     print(f"| {model} | {budget} | {overhead:.1f}% |")
     assert overhead < most
+
+
+@pytest.mark.slow
+def test_with_weights_on_the_host_llama_goes_below_its_state():
+    trace, times = planner.load(corpus.ROOT / "traces/llama-train.json"), []
+    for budget in ("40%", "30%", "20%", "15%", "11%"):
+        split = planner.apply_passes(trace, ["split"], budget)
+        plan = planner.solve(split, "joint", budget, link="25GB/s")
+        figures = planner.verify(split, plan)
+        times.append(split.cost + figures.recompute_cost + figures.stall_cost)
+        sizes = (f"{size / 2**30:.2f} GiB" for size in (figures.peak_bytes, figures.host_bytes))
+        print(f"| {budget} | {' | '.join(sizes)} | {times[-1] / 1e6:.0f} ms |")
+    assert times == sorted(times)
