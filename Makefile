@@ -90,7 +90,7 @@ sanitize: $(DEVELOPMENT)
 	cd build/sanitize && PLANNER_CORPUS=$(abspath $(PLANNER_CORPUS)) \
 	  ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:protect_shadow_gap=0 \
 	  LD_PRELOAD="$$(c++ -print-file-name=libasan.so) $$(c++ -print-file-name=libstdc++.so)" \
-	  $(INTERPRETER) -m pytest -q -n auto -m "not slow and not gpu" -k "not nvrtc" --benchmark-disable
+	  $(INTERPRETER) -m pytest -q -n auto -m "not slow and not gpu and not cuda" -k "not nvrtc" --benchmark-disable
 
 clean:
 	rm -rf build dist *.egg-info planner/_native/*.so planner/_native/_built_from.py

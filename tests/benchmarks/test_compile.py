@@ -96,6 +96,8 @@ def test_checkpointing_is_found_to_repeat_the_forward_pass_of_the_blocks(on_stan
     assert plain["flops"] == pytest.approx(
         6 * tokens * (4 * block + head) + 4 * 14 * attention, rel=0.001
     )
-    assert checkpointing["flops"] - plain["flops"] == 4 * (2 * tokens * block + 4 * attention)
+    unneeded = 3 * 2 * tokens * 256 * 64  # a block's last product, where the next keeps its result
+    repeated = 4 * (2 * tokens * block + 4 * attention) - unneeded
+    assert checkpointing["flops"] - plain["flops"] == repeated
     assert plain["seconds"] < checkpointing["seconds"] < offloading["seconds"]
     assert plain["steady_peak"] > checkpointing["steady_peak"] > offloading["steady_peak"]

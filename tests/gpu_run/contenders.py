@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import torch
 import torch._dynamo.config
 import torch._functorch.config
-from torch.autograd.graph import save_on_cpu
+from torch.autograd.graph import saved_tensors_hooks
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
@@ -42,14 +42,25 @@ def offloading(training, backend):
     torch.compiler.config.recompile_limit = 64
     for module in training.model.modules():
         if type(module).__name__ == training.recipe.block:
-            module.forward = partial(_offloaded, torch.compile(module.forward, backend=backend))
+            block = torch.compile(module.forward, backend=backend, dynamic=False)
+            module.forward = partial(_offloaded, block)
     if training.recipe.batch is next_tokens:
         chunk_loss = torch.compile(_chunk_loss, backend=backend)
         training.forward = partial(_with_chunked_loss, training.model, chunk_loss)
 
 
+def _send(tensor):
+    """As `save_on_cpu` does, but a picture keeps its layout, and so its block's compiled code."""
+    return tensor.device, torch.empty_like(tensor, device="cpu", pin_memory=True).copy_(tensor)
+
+
+def _fetch(sent):
+    device, tensor = sent
+    return tensor.to(device, non_blocking=True)
+
+
 def _offloaded(block, *args, **kwargs):
-    with save_on_cpu(pin_memory=True):
+    with saved_tensors_hooks(_send, _fetch):
         return checkpoint(block, *args, use_reentrant=False, **kwargs)
 
 

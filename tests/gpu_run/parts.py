@@ -9,7 +9,7 @@ _BUDGETS = ["activation-budget-0.5", "activation-budget-0.2", "activation-budget
 def parts(folder, *, on_gpu, tiny):
     """They write their files into `folder`."""
     small = ["--tiny"] * tiny
-    pytest = ["-m", "pytest", "-v", "-p", "no:cacheprovider"]
+    pytest = ["-m", "pytest", "-v", "-p", "no:cacheprovider", "--continue-on-collection-errors"]
     traces = sorted(str(path.relative_to(ROOT)) for path in ROOT.glob("traces/*.json"))
 
     def race(workload, *against):

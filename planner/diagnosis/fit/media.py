@@ -16,7 +16,6 @@ from planner.diagnosis.fit.configs import Architecture
 from planner.diagnosis.fit.setups import Setup, cannot_model
 from planner.recording.pytorch.operators import tensors_in
 
-_IMAGE_PROCESSORS = vars(image_processing_auto)["IMAGE_PROCESSOR_MAPPING_NAMES"]
 _EXTRACTORS = vars(feature_extraction_auto)["FEATURE_EXTRACTOR_MAPPING_NAMES"]
 _USUAL_SIDE = 448  # for models that take any size
 _SAMPLING_RATE = 16_000
@@ -65,7 +64,8 @@ def _processed(architecture: Architecture, vision: Any, count: int, shape: Any) 
     from PIL import Image
 
     config = architecture.config
-    names = _IMAGE_PROCESSORS[config.model_type]
+    # Not on import: without torchvision, transformers 5.17 has only a placeholder for this module.
+    names = vars(image_processing_auto)["IMAGE_PROCESSOR_MAPPING_NAMES"][config.model_type]
     kind = getattr(transformers, names.get("pil") or names["torchvision"])
     settings = {"image_grid_pinpoints": _first(config, "image_grid_pinpoints")}
     if own := _first(vision, "image_size"):

@@ -265,7 +265,7 @@ def test_an_unplanned_write_cannot_reach_a_recomputation(meddle):
         assert_same(optimized(*ones()[:1] * 2, 0), step(*ones()[:1] * 2, 0))
 
 
-def test_a_call_that_leaves_its_plan_spills_when_memory_runs_out():
+def test_a_first_call_and_one_that_leaves_its_plan_spill_when_memory_runs_out():
     made = []
 
     @torch.library.custom_op("planner_tests::needs_more_room", mutates_args=())
@@ -285,6 +285,7 @@ def test_a_call_that_leaves_its_plan_spills_when_memory_runs_out():
             needs_room(torch.ones(2))
         return torch.autograd.grad(x.sum(), weight)
 
+    assert_same(planner.optimize(step)(1), step(0))
     optimized = recorded(step, 0, strategy="dtr", budget="60%")
     with pytest.warns(UserWarning, match="not in its plan"):
         assert_same(optimized(1), step(0))

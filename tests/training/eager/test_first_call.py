@@ -1,7 +1,6 @@
 """The first call is the recording, and counts as any other does."""
 
 import warnings
-import weakref
 
 import pytest
 import torch
@@ -172,28 +171,3 @@ def test_a_cache_filled_by_the_first_call():
     with pytest.warns(UserWarning, match="not in its plan"):
         results = [optimized(x), optimized(x)]
     assert_same([*results, optimized(x)], [step(x)] * 3)
-
-
-def test_it_spills_to_the_host_when_memory_runs_out():
-    made = []
-
-    @torch.library.custom_op("planner_tests::needs_room", mutates_args=())
-    def needs_room(x: torch.Tensor) -> torch.Tensor:
-        if sum(memory().nbytes() for memory in made if memory() is not None) > 4 * 4096:
-            raise torch.OutOfMemoryError
-        return x.clone()
-
-    weight = nn.Parameter(torch.rand(1024))
-
-    def step():
-        x = weight
-        for _ in range(10):
-            x = x.tanh()
-            made.append(weakref.ref(x.untyped_storage()))
-        needs_room(torch.ones(2))
-        return torch.autograd.grad(x.sum(), weight)
-
-    found, x = planner.optimize(step)(), weight
-    for _ in range(10):
-        x = x.tanh()
-    assert_same(found, torch.autograd.grad(x.sum(), weight))
