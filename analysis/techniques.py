@@ -10,7 +10,7 @@ from planner.report.figure_files import saved_figure
 from planner.report.render.figure_style import BLUE, GREEN, GREY, ORANGE, PINK, RED, SKY
 
 MODELS = ("gpt2", "llama", "qwen-lora", "bert", "vit", "t5")
-SHARES = (90, 80, 70, 60, 50, 40, 30, 20, 10)
+SHARES = (80, 60, 50, 40, 30, 20, 10)
 LINK, EFFORT = "25GB/s", 0.3
 
 # Each curve's switches, whether the trace is split first, and how it is drawn.

@@ -37,7 +37,7 @@ constexpr double kSpliceChance = 0.8, kForgetPricesChance = 0.5;
 
 // No one heat or softness suits every graph, so each run draws from a range of doublings. A budget
 // that is still missed needs a hot run, and an adjustment must stay near its start.
-constexpr double kLeastHeat = 0.3, kLeastSoftness = 0.2, kHeatUntilFit = 3;
+constexpr double kLeastHeat = 0.3, kLeastSoftness = 0.2, kHeatUntilFit = 3, kHeatOnce = 1.5;
 constexpr int kHeatDoublings = 5, kSoftnessDoublings = 6;
 
 // The shortest useful run tries a few moves for each operator, and lets the prices settle.
@@ -83,6 +83,8 @@ class RematSearch {
   }
 
   const Candidate& best() const { return elite_.front().schedule; }
+
+  const CutSchedule& cut() const { return cut_; }
 
   void consider(Column schedule) { consider({measured(model_, model_.without_views(schedule))}); }
 
@@ -175,6 +177,12 @@ std::vector<i64> remat(const Graph& graph, const StorageGraph& model, const Rema
   for (Column schedule : rivals) search.consider(schedule);
   search.consider_online(graph);
   search.explore(1, kFreshLater);
+  return model.with_views(search.best().steps);
+}
+
+std::vector<i64> remat_once(const StorageGraph& model, const RematGoal& goal) {
+  RematSearch search(model, goal);
+  search.refine(search.cut().under, kHeatOnce);
   return model.with_views(search.best().steps);
 }
 

@@ -18,6 +18,9 @@ struct RematGoal {
 std::vector<i64> remat(const Graph& graph, const StorageGraph& model, const RematGoal& goal,
                        const std::vector<Column>& rivals);
 
+// One run from the cut, which has little fixed cost. It may be over budget too.
+std::vector<i64> remat_once(const StorageGraph& model, const RematGoal& goal);
+
 // A shorter search that stays near a schedule, for a budget a little away from its own.
 std::vector<i64> adjust(const StorageGraph& model, const RematGoal& goal, Column schedule);
 

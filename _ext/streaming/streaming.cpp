@@ -27,7 +27,7 @@ constexpr int kAims = 7;
 constexpr double kLikelyAim = 0.7, kAboveFloor = 1.15;
 constexpr double kAimShare = 0.15, kRematEffort = 0.25;
 // Past this many operators, the fixed cost of a run of remat leaves time for fewer aims.
-constexpr double kOpsForAllAims = 15'000;
+constexpr double kOpsForAllAims = 20'000;
 
 }  // namespace
 
@@ -83,7 +83,8 @@ void StreamingSearch::search_aims() {
       std::clamp(kLikelyAim * goal_.budget, std::min(kAboveFloor * low, high), high);
   const double spread[] = {likely, between(likely, high), between(low, likely)};
   std::set<i64> tried{i64(low) - 1, i64(high) + 1};
-  const int aims = kAims * std::min(1.0, kOpsForAllAims * goal_.effort / order_.size() + 0.5);
+  const int aims =
+      std::clamp<double>(kAims * goal_.effort * kOpsForAllAims / order_.size(), 2, kAims);
   for (int count = 0; count < aims && !(count && deadline_.passed()); ++count) {
     i64 aim = spread[std::min(count, 2)];
     if (count > 2) {
@@ -98,7 +99,7 @@ void StreamingSearch::search_aims() {
 StreamingSearch::Found StreamingSearch::recomputed(i64 aim, double share) {
   const RematGoal goal{aim, goal_.effort * kRematEffort * share, deadline_.seconds_left() * share,
                        random_.bits()};
-  std::vector<i64> schedule = remat(working_->graph, *model_, goal, {});
+  std::vector<i64> schedule = remat_once(*model_, goal);
   for (i64& op : schedule) op = order_[op];
   Found found = streamed(std::move(schedule), rounds(share));
   found.aim = aim;

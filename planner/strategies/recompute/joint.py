@@ -16,7 +16,7 @@ from planner.core.units import MAX_BYTES
 from planner.passes.splitting.updates import first_of_optimizer
 from planner.strategies.placement.pack import pack_schedule
 from planner.strategies.recompute.fitting import Deadline, best_of, fit, standing
-from planner.strategies.recompute.floor import memory_floor, size_unit, target_bytes
+from planner.strategies.recompute.floor import memory_floor, operand_floor, size_unit, target_bytes
 from planner.strategies.recompute.remat import RematOptions, plan_remat
 from planner.strategies.strategy import Planned, Request, Strategy
 
@@ -69,20 +69,23 @@ def _in_recorded_order(request: Request, options: JointOptions, deadline: Deadli
     return plan_remat(shared, RematOptions(effort=options.effort, seed=options.seed))
 
 
-def _from_lower_budgets(deadline: Deadline, options: JointOptions, missed: Planned) -> Planned:
+def _from_lower_budgets(
+    deadline: Deadline, options: JointOptions, missed: Planned
+) -> list[Planned]:
     """Near a floor, a schedule that barely fails to pack is often a dead end that a search for a
     lower budget avoids. Its plan serves this budget too."""
     request = deadline.until()
-    budget, plans = target_bytes(request), [missed]
+    budget = target_bytes(request)
     if not budget < standing(request, missed)[0] <= _NEAR_MISS * budget:
-        return missed
+        return []
     quicker = RematOptions(effort=options.effort / len(_LOWER_BUDGETS), seed=options.seed)
-    for share in _LOWER_BUDGETS:
-        lower = max(int(share * budget), memory_floor(request).bytes)
-        if lower >= budget or deadline.passed or standing(request, plans[-1])[0] == budget:
-            break
-        plans.append(plan_remat(replace(deadline.until(_SEARCH_DONE), budget=lower), quicker))
-    return best_of(request, plans)
+    floor, plans = memory_floor(request).bytes, []
+    for lower in dict.fromkeys(max(int(share * budget), floor) for share in _LOWER_BUDGETS):
+        if lower < budget and not deadline.passed:
+            plans.append(plan_remat(replace(deadline.until(_SEARCH_DONE), budget=lower), quicker))
+            if standing(request, plans[-1])[0] == budget:
+                break
+    return plans
 
 
 def _search(deadline: Deadline, options: JointOptions, start: Planned) -> Planned:
@@ -117,20 +120,35 @@ def _search(deadline: Deadline, options: JointOptions, start: Planned) -> Planne
     return best
 
 
+def _needs_host_sources(request: Request, options: JointOptions) -> bool:
+    if not (request.link and options.offload and options.host_sources):
+        return False
+    least, on_device = (operand_floor(request, leave).bytes for leave in (True, False))
+    return least <= target_bytes(request) < on_device
+
+
+def _best(request: Request, options: JointOptions, deadline: Deadline) -> Planned:
+    aimed = deadline.until()
+    plans = []
+    if _needs_host_sources(aimed, options):  # so remat could only tell by how much it misses
+        plans.append(_search(deadline, options, pack_schedule(aimed, effort=0)))
+        if standing(aimed, plans[0])[0] == aimed.budget or deadline.passed:
+            return plans[0]
+    start = _in_recorded_order(request, options, deadline)
+    has_freedom = options.reorder or (options.offload and request.link is not None)
+    is_free = standing(aimed, start) == (aimed.budget, request.trace.cost)
+    if not has_freedom or is_free or deadline.passed:
+        return start
+    searched = _search(deadline, options, start)
+    if options.recompute:
+        plans += _from_lower_budgets(deadline, options, start)
+    return best_of(aimed, [*plans, searched]) if plans else searched
+
+
 def _run(request: Request, options: JointOptions) -> Planned:
     deadline = Deadline(request)
-    aimed = deadline.until()
-    best = start = _in_recorded_order(request, options, deadline)
-    has_freedom = options.reorder or (options.offload and request.link is not None)
-    is_free = standing(aimed, best) == (aimed.budget, request.trace.cost)
-    if has_freedom and not is_free and not deadline.passed:
-        best = _search(deadline, options, start)
-        if (
-            options.recompute
-            and (lower := _from_lower_budgets(deadline, options, start)) is not start
-        ):
-            best = best_of(aimed, [lower, best])
-    return Planned(best.plan, target_bytes=aimed.budget if request.budget is None else None)
+    target = deadline.until().budget if request.budget is None else None
+    return Planned(_best(request, options, deadline).plan, target_bytes=target)
 
 
 JOINT = Strategy(
