@@ -16,6 +16,7 @@ from planner.core.parallel import cores
 from planner.core.trace import Trace
 from planner.diagnosis.fit import packed_layers, scans
 from planner.diagnosis.fit.batches import shortest_text
+from planner.diagnosis.fit.compiled import compiled
 from planner.diagnosis.fit.configs import Architecture
 from planner.diagnosis.fit.largest import largest_batch, largest_length
 from planner.diagnosis.fit.remedies import SEARCHES, Remedy
@@ -68,6 +69,8 @@ def _check(trials: Trials, setup: Setup) -> None:
         raise InputError("this checkpoint is quantized already, so leave out --4bit")
     if is_packed and setup.ranks > 1:
         raise cannot_model("FSDP with quantized weights")
+    if setup.checkpointing and not trials.architecture.kind.supports_gradient_checkpointing:
+        raise InputError(f"transformers has no checkpointing for {name}")
     if setup.chunked_loss and not trials.architecture.is_decoder_only:
         raise InputError(f"--chunked-loss is for causal language models, and {name} is none")
 
@@ -122,7 +125,7 @@ def _searched(
 ) -> tuple[int, int | None, list[Remedy]]:
     """The largest batch, the longest text and the remedies."""
     searches: list[Callable[[Trials, Setup], Any]] = [largest_batch, largest_length]
-    searches += () if trials.fits(setup) else SEARCHES
+    searches += () if trials.fits(setup) else (compiled, *SEARCHES)
     jobs: list[Callable[[], Any]] = [partial(search, trials, setup) for search in searches]
     found: list[Remedy] = []
     with started(jobs, cores() if cores() > 1 else 0) as (batch, length, *remedies):

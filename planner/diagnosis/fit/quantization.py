@@ -86,6 +86,13 @@ class Quantization:
     def matrix_bytes(self, rows: int, columns: int) -> int:
         return _MATRIX_BYTES[self.method](self.fields, rows, columns)
 
+    @property
+    def share_of_scales(self) -> float:
+        """In the bytes of a bitsandbytes weight."""
+        side = 4096
+        codes = side**2 // (1 if self.fields.load_in_8bit else 2)
+        return 1 - codes / self.matrix_bytes(side, side)
+
     def skips(self, module: str) -> bool:
         return bool(self._skipped.search(module))
 

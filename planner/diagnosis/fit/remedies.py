@@ -30,7 +30,7 @@ class Remedy:
     options: str | None  # those of `fit` that describe it, where there are any
 
 
-def changes(trials: Trials, old: Setup, new: Setup) -> Iterator[tuple[str, str, str]]:
+def _changes(trials: Trials, old: Setup, new: Setup) -> Iterator[tuple[str, str, str]]:
     """For each: its name, the lines to paste, and the options of `fit`."""
     architecture = trials.architecture
     if new.four_bit != old.four_bit:
@@ -85,7 +85,7 @@ def changes(trials: Trials, old: Setup, new: Setup) -> Iterator[tuple[str, str, 
 def _remedy(trials: Trials, old: Setup, new: Setup | None) -> list[Remedy]:
     if new is None or new == old or not trials.fits(new):
         return []
-    columns = zip(*changes(trials, old, new), strict=True)
+    columns = zip(*_changes(trials, old, new), strict=True)
     names, lines, options = (list(filter(None, column)) for column in columns)
     sizing = trials.size(new)
     return [
@@ -145,7 +145,7 @@ def _with_what_it_takes(trials: Trials, asked: Setup, setup: Setup) -> Setup | N
 
 
 def _without_checkpoints(trials: Trials, setup: Setup) -> list[Remedy]:
-    (run, sizing), found = trials.trial(setup), []
+    (run, sizing, _), found = trials.trial(setup), []
     if run.fits(trials.machine, EXPANDABLE):
         reserved = least_reserved(run, EXPANDABLE, trials.room)
         figures = int(run.held().sum(axis=0).max()), reserved, sizing.host_bytes

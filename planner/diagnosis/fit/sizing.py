@@ -83,6 +83,7 @@ class Sizing:
     reserved_bytes: int  # the least in which the allocator gets through
     host_bytes: int
     sample_ns: float
+    update_ns: float
 
 
 def run_of(blocks: list[Storage], pinned: list[int], setup: Setup) -> Run:
@@ -141,4 +142,5 @@ def size_up(run: Run, costs: Counter[str], setup: Setup, machine: Machine) -> Si
         reserved,
         run.host_bytes,
         (passes + costs["optimizer"]) / (setup.batch * setup.accumulate),
+        costs["optimizer"],
     )

@@ -1,16 +1,18 @@
 """One step of a model on the fake GPU, as `Trainer` would run it."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 import transformers
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from planner.diagnosis.fit.batches import batch_for
 from planner.diagnosis.fit.chunked_loss import chunked_loss
 from planner.diagnosis.fit.eight_bit_adam import EightBitAdam
-from planner.diagnosis.fit.models import Model
+from planner.diagnosis.fit.models import Model, blocks_of
 from planner.diagnosis.fit.setups import Setup
 
 
@@ -26,6 +28,19 @@ def _optimizer(trained: list[Any], model: nn.Module, name: str) -> torch.optim.O
         "sgd": lambda: torch.optim.SGD(trained, momentum=0.9, fused=True),
     }
     return makers[name]()
+
+
+def _offloaded(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with torch.autograd.graph.save_on_cpu(pin_memory=True):
+        return checkpoint(forward, *args, use_reentrant=False, **kwargs)
+
+
+def _checkpoint_blocks(model: nn.Module, is_on: bool) -> None:
+    """For the remedy with `planner.compile`, which needs no support from the model."""
+    for block in blocks_of(model):
+        vars(block).pop("forward", None)
+        if is_on:
+            vars(block)["forward"] = partial(_offloaded, block.forward)
 
 
 def _local(tensor: Any) -> Any:
@@ -48,7 +63,9 @@ class Step:
         if module.is_activation_checkpointing:
             module.activation_checkpointing_disable()
             module.disable_input_require_grads()
-        if setup.checkpointing:
+        if not module.supports_gradient_checkpointing:
+            _checkpoint_blocks(module, setup.checkpointing)
+        elif setup.checkpointing:
             module.activation_checkpointing_enable(offload=setup.offload)
         if setup.accumulate > 1:
             self._make_gradients()

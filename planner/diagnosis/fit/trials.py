@@ -13,6 +13,7 @@ from planner.diagnosis.fit import packed_layers, scans
 from planner.diagnosis.fit.configs import Architecture
 from planner.diagnosis.fit.media import without_media
 from planner.diagnosis.fit.models import Model
+from planner.diagnosis.fit.outlines import Outline, outline_of
 from planner.diagnosis.fit.setups import Machine, Setup, cannot_model
 from planner.diagnosis.fit.sizing import Run, Sizing, run_of, size_up
 from planner.diagnosis.fit.steps import Step
@@ -56,6 +57,7 @@ def _idle_parts(module: nn.Module, ran: set[nn.Module], least: float) -> Iterato
 class Trial(NamedTuple):
     run: Run
     sizing: Sizing
+    outline: Outline | None  # where checkpoints are offloaded
 
 
 class Trials:
@@ -98,7 +100,8 @@ class Trials:
                     step.run()
             blocks, costs = recorder.blocks_and_costs(self.machine.card)
             run = run_of(blocks, recorder.offloaded() if setup.offload else [], setup)
-            self.tried[setup] = Trial(run, size_up(run, costs, setup, self.machine))
+            outline = outline_of(recorder.log, self.machine.card) if setup.offload else None
+            self.tried[setup] = Trial(run, size_up(run, costs, setup, self.machine), outline)
             self._ran = recorder.ran
         return self.tried[setup]
 

@@ -41,12 +41,7 @@ class BriefRecorder(Recorder):  # type: ignore[no-untyped-call]
 
     def offloaded(self) -> list[int]:
         """The sizes of the blocks on the host that a GPU's tensors were copied into."""
-        return [
-            call.written[0].storage.size
-            for call in self.log.calls
-            if call.operator.name == "copy_"
-            and [operand.storage.device.type for operand in call.inputs] == ["cpu", "cuda"]
-        ]
+        return [call.written[0].storage.size for call in self.log.calls if is_offloading(call)]
 
     def blocks_and_costs(self, card: Card) -> tuple[list[Storage], Counter[str]]:
         """The first GPU's storages with its workspaces, and the nanoseconds of each phase."""
@@ -66,6 +61,11 @@ class BriefRecorder(Recorder):  # type: ignore[no-untyped-call]
             if (spent := gradient_summed_into(call, time)) and spent.storage.born is not None:
                 spent.storage.freed = time
         return [block for block in blocks if block.size], costs
+
+
+def is_offloading(call: Call) -> bool:
+    is_copy = call.operator.name == "copy_"
+    return is_copy and [operand.storage.device.type for operand in call.inputs] == ["cpu", "cuda"]
 
 
 def _look(call: Call) -> Any:
