@@ -205,7 +205,7 @@ def test_no_comes_with_remedies_that_really_fit():
 
     remedies = answer["remedies"]
     names = " ".join(remedy["name"] for remedy in remedies)
-    assert all(word in names for word in ("accumulated", "offloaded checkpoints", "LoRA"))
+    assert all(word in names for word in ("accumulated", "compile", "offloaded", "LoRA"))
     ranks = [(not remedy["same_training"], remedy["time_overhead"]) for remedy in remedies]
     assert ranks == sorted(ranks)
     assert all(remedy["needed_bytes"] <= answer["capacity_bytes"] for remedy in remedies)

@@ -1,5 +1,6 @@
 """The line that `fit` prints for `planner.compile` runs inside the budget that it prints."""
 
+import tempfile
 from dataclasses import replace
 
 import pytest
@@ -49,6 +50,16 @@ def peak_of_training(name, fields, setup, remedy):
     model.to_empty(device="cpu").tie_weights()
     for buffer in model.buffers():
         buffer.zero_()
+    if setup.four_bit:
+        nf4 = transformers.BitsAndBytesConfig(
+            load_in_4bit=True,
+            bnb_4bit_quant_type="nf4",
+            bnb_4bit_use_double_quant=True,
+            bnb_4bit_compute_dtype="bfloat16",
+        )
+        with tempfile.TemporaryDirectory() as folder:
+            kind._from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+            model = kind.from_pretrained(folder, quantization_config=nf4, device_map="cpu")
     if setup.lora:
         import peft
 
@@ -82,6 +93,7 @@ def slow(*case):
         slow(DEEP, Setup(batch=4, length=2048), False),
         slow(DEEP, Setup(batch=1, length=32768, lora=16), True),
         slow(QWEN, Setup(batch=2, length=4096, optimizer="adamw-foreach", accumulate=2), False),
+        slow(DEEP, Setup(batch=2, length=2048, lora=16, four_bit=True, prepared_by="trl"), True),
         slow(QWEN, Setup(batch=1, length=256), True),
         slow(GPT2, Setup(batch=8, length=1024, precision="bf16-mixed"), False),
         slow(BERT, Setup(batch=32, length=512, precision="bf16-mixed"), True),

@@ -11,6 +11,7 @@ from functools import cached_property
 
 from torch import nn
 
+from planner.core import costs
 from planner.core.budget import Budget
 from planner.diagnosis.fit import packed_layers, scans
 from planner.diagnosis.fit.batches import shortest_text
@@ -49,6 +50,7 @@ class _Weights:
     largest_trained: int
     scales: int  # of all quantized weights, which stay on the device
     head_width: int
+    head_elements: int
     has_rowwise_blocks: bool
 
     @classmethod
@@ -68,6 +70,7 @@ class _Weights:
             max((w.nbytes for w in module.parameters() if w.requires_grad), default=0),
             int(packed * quantization.share_of_scales) if quantization else 0,
             getattr(head, "out_features", 0),
+            getattr(head, "out_features", 0) * getattr(head, "in_features", 0),
             not (any(packed_layers.stacked_experts(module)) or scans.has_scans(module)),
         )
 
@@ -145,21 +148,25 @@ class _Estimate:
     def fits(self) -> bool:
         return self.least_bytes <= self.budget and self._machine.has_host_room(self.host_bytes)
 
-    def sample_ns(self, plain_activations: int) -> float:
+    @property
+    def sample_ns(self) -> float:
         lean, outline, parts = self._lean, self._outline, self._parts
         spare, away = int(self.budget - self.least_bytes), 0.0  # the share that stays on the host
         if self.streams:
             kept = self._policy.bytes_to_keep(spare, self._state)
             spare, away = spare - kept, 1 - kept / self._state
-        repeated = outline.repeated_ns * max(1 - spare / max(plain_activations, 1), 0)
+        repeated = outline.repeated_ns * max(1 - spare / max(outline.repeated_bytes, 1), 0)
         forward, backward = outline.forward_ns, outline.backward_ns + repeated
-        update = self._sizing.update_ns
+        update, card = self._sizing.update_ns, self._machine.card
+        if lean.chunked_loss:  # the recording makes the logits twice, and a split loss only once
+            rows = lean.batch * lean.length
+            backward -= costs.fused_kernel_ns(0, 2 * rows * self._weights.head_elements, card)
         if link := self._policy.link:
             per_byte, on_host = 1e9 / link, _HOST_PASSES * parts["gradients"] / _HOST_BYTES_PER_NS
             # Copies hide behind the blocks' kernels, but not those of the embedding and the head.
             fetched = away * parts["weights"] * per_byte
             sent = max(self._checkpoints - spare, 0) * per_byte
-            outer = away * 2 * (self._weights.outer + self._weights.outer_gradient) * per_byte
+            outer = away * (2 * self._weights.outer + self._weights.outer_gradient) * per_byte
             forward = max(forward, fetched, sent) + outer
             backward = max(backward, fetched + sent) + away * on_host
             trained = 2 * parts["gradients"] + parts["optimizer_state"]
@@ -212,8 +219,6 @@ def _remedies(trials: Trials, setup: Setup) -> list[Remedy]:
     trials.prepare(lean)
     weights, budget = _Weights.of(trials, lean), Budget.parse(max(_budget_for(machine.room), 1))
     plain = trials.size(setup)
-    # A run that was asked for with checkpoints shows too few activations to keep a share of.
-    activations = 2**62 if setup.checkpointing else plain.largest["activations"]
     found: list[Remedy] = []
     for policy in (
         Policy(budget),
@@ -232,7 +237,7 @@ def _remedies(trials: Trials, setup: Setup) -> list[Remedy]:
                 int(estimate.budget * _ALLOCATOR_CAP),
                 estimate.host_bytes,
                 longest,
-                estimate.sample_ns(activations) / plain.sample_ns - 1,
+                estimate.sample_ns / plain.sample_ns - 1,
                 True,
                 _line(policy, bool(weights.scales)),
                 None,

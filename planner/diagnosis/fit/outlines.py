@@ -17,6 +17,7 @@ _LIBRARY_KERNELS = ("convolution", "_grouped_mm", "_fused_adam", "_fused_sgd", "
 class Outline(NamedTuple):
     attention_bytes: int  # the most that one fused attention's backward pass touches
     between_bytes: int  # activations that code outside the blocks holds while they run
+    repeated_bytes: int  # what library kernels make again, and a plan with room would keep
     forward_ns: float
     repeated_ns: float  # of the blocks' forward passes, as far as checkpointing repeats them
     backward_ns: float
@@ -77,5 +78,7 @@ def outline_of(log: CallLog, card: Card) -> Outline:
         and storage.kind in ("activation", "input", "unknown")
         and (storage.born or 0) <= last < (storage.freed or len(log.calls))
     )
+    repeats = (call for _, call in on_gpu if _stage(call) == "repeated" and not _is_generated(call))
+    repeated = sum(storage.size for call in repeats for storage in call.created)
     times = (nanoseconds[stage] for stage in ("forward", "repeated", "backward"))
-    return Outline(max(attention, default=0), sum(between), *times)
+    return Outline(max(attention, default=0), sum(between), repeated, *times)
