@@ -229,6 +229,9 @@ def _remedies(trials: Trials, setup: Setup) -> list[Remedy]:
         longest = _longest(trials, lean, weights, policy)
         if found and (longest or 0) <= _LONGER * (found[0].largest_length or 0):
             continue
+        # The line that needs no host comes first, since the estimates cannot tell them apart.
+        overheads = [remedy.time_overhead for remedy in found]
+        overhead = max([estimate.sample_ns / plain.sample_ns - 1, *overheads])
         name = "planner.compile with the host" if policy.link else "planner.compile"
         found.append(
             Remedy(
@@ -237,7 +240,7 @@ def _remedies(trials: Trials, setup: Setup) -> list[Remedy]:
                 int(estimate.budget * _ALLOCATOR_CAP),
                 estimate.host_bytes,
                 longest,
-                estimate.sample_ns / plain.sample_ns - 1,
+                overhead,
                 True,
                 _line(policy, bool(weights.scales)),
                 None,
