@@ -223,6 +223,7 @@ def test_no_comes_with_remedies_that_really_fit():
     assert reserved[0] <= room < reserved[1]
 
 
+@pytest.mark.slow
 def test_no_remedy_takes_more_of_the_host_than_it_has():
     question = "fit", saved(), *QUESTION, "--host-memory", "1MiB", "--json"
     remedies = run(*question, "--batch", 8).json["remedies"]

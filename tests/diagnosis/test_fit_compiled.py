@@ -89,8 +89,8 @@ def slow(*case):
 @pytest.mark.parametrize(
     ("fields", "setup", "with_host"),
     [
-        (DEEP, Setup(batch=4, length=2048), True),
-        slow(DEEP, Setup(batch=4, length=2048), False),
+        slow(DEEP, Setup(batch=4, length=2048), True),
+        (DEEP, Setup(batch=4, length=2048), False),
         slow(DEEP, Setup(batch=1, length=32768, lora=16), True),
         slow(QWEN, Setup(batch=2, length=4096, optimizer="adamw-foreach", accumulate=2), False),
         slow(DEEP, Setup(batch=2, length=2048, lora=16, four_bit=True, prepared_by="trl"), True),
@@ -111,6 +111,7 @@ def compiled_remedies(*question):
     return [remedy for remedy in remedies if "planner.compile" in remedy["name"]]
 
 
+@pytest.mark.slow
 def test_weights_that_the_card_cannot_hold_go_to_the_host_if_it_has_room():
     question = saved(**DEEP), "--gpu", "2GiB", "--length", 512
     [quick] = compiled_remedies(*question, "--link", "50GB/s")
