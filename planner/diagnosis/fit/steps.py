@@ -35,9 +35,18 @@ def _offloaded(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any
         return checkpoint(forward, *args, use_reentrant=False, **kwargs)
 
 
+def _innermost_blocks(block: nn.Module) -> list[nn.Module]:
+    """A convolutional network lists stages, and each of those lists its blocks."""
+    for inner in block.children():
+        members = list(inner.children()) if isinstance(inner, nn.ModuleList | nn.Sequential) else []
+        if len(set(map(type, members))) == 1 and any(members[0].children()):
+            return members
+    return [block]
+
+
 def _checkpoint_blocks(model: nn.Module, is_on: bool) -> None:
     """For the remedy with `planner.compile`, which needs no support from the model."""
-    for block in blocks_of(model):
+    for block in (inner for stage in blocks_of(model) for inner in _innermost_blocks(stage)):
         vars(block).pop("forward", None)
         if is_on:
             vars(block)["forward"] = partial(_offloaded, block.forward)
