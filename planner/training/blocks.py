@@ -22,6 +22,13 @@ def _is_composite(module: nn.Module) -> bool:
     return next(module.children(), None) is not None
 
 
+def _is_worth_compiling(module: nn.Module) -> bool:
+    """One of PyTorch's own layers is a single kernel already."""
+    is_own_layer = type(module).forward.__module__.startswith("torch.nn.")
+    has_weights = next(module.parameters(False), None) is not None
+    return _is_composite(module) or (has_weights and not is_own_layer)
+
+
 def _repeats(module: nn.Module) -> int:
     """How many blocks of one class it lists."""
     if not isinstance(module, _CONTAINERS) or isinstance(module, nn.ModuleDict):
@@ -35,11 +42,11 @@ def depth_of(module: nn.Module) -> int:
 
 
 def _blocks_in(module: nn.Module) -> Iterator[nn.Module]:
-    """The members of its lists, and each part beside them that has parts of its own."""
+    """The members of its lists, and each part beside them that is more than one kernel."""
     count = _repeats(module)
     inner = max((depth_of(child) for child in module.children()), default=0)
     holds_blocks = count > _LONG_LIST or 0 < count >= inner
-    for child in filter(_is_composite, module.children()):
+    for child in filter(_is_worth_compiling, module.children()):
         is_callable = type(child).forward is not nn.Module.forward
         if is_callable and (holds_blocks or not depth_of(child)):
             yield child

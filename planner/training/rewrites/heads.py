@@ -1,7 +1,7 @@
 """Finding the heads in a graph of Dynamo's, and cutting the graph so that they run eagerly.
 
-A *head* is a product that widens its rows and that no other product follows. In eager code its
-result can be deferred, and then serves readers both inside the call and outside it.
+A *head* is a product that widens its rows beyond what any product reads, and that no other product
+follows. In eager code its result can be deferred, and then serves readers outside the call too.
 """
 
 import operator
@@ -74,6 +74,9 @@ def find_heads(module: GraphModule) -> Heads | None:
         if any(user in leads_on or _is_heavy(user) for user in node.users):
             leads_on.add(node)
     products = [node for node in module.graph.nodes if node not in leads_on and _widens(node)]
+    read = (_example(node.args[0]) for node in module.graph.nodes if node.target is functional.linear and node.args)
+    widest = max((_hint(rows.shape[-1]) for rows in read), default=0)
+    products = [node for node in products if _hint(_example(node).shape[-1]) > widest]
     if not products:
         return None
     readers = set(products)

@@ -169,12 +169,13 @@ class StepLog:
         self.entries[-1] = entry._replace(shared=tuple(names))
         self.eager[-1] = Eager(self.storages.total)
 
-    def hand_over(self, inputs: dict[str, Tensor]) -> None:
-        """The last graph is all that still holds these inputs of its own."""
+    def hand_over(self, graph: int, inputs: dict[str, Tensor]) -> None:
+        """That graph is all that still holds these inputs of its own."""
         for tensor in inputs.values():
             at = self.storages.remove(key_of(tensor))
             self._shared[at] = replace(self._shared[at], freed=self.segment)
-        self.entries[-1] = self.entries[-1]._replace(owned=self.entries[-1].owned.union(inputs))
+        entry = self.entries[graph]
+        self.entries[graph] = entry._replace(owned=entry.owned.union(inputs))
 
     def is_shared(self, tensor: Tensor) -> bool:
         """Whether it was made in this step, on this device."""

@@ -53,6 +53,8 @@ class Heads(TorchFunctionMode):
             or eager.in_custom_function()
         ):
             return False
+        if len(weight) <= call.session.widest_input and not call.is_cut:
+            return False
         if rows.device != call.session.device or call.session.is_resharded(weight):
             return False
         size = 4 * count * len(weight)

@@ -73,6 +73,7 @@ class Session:
         self.modules: list[nn.Module] = []
         self.is_sharded = self.has_trained = False
         self.is_module = self.is_split = False
+        self.widest_input = 0  # of its linear layers
         self.last_step = 0  # of all sessions' steps
         self.plains: dict[
             Program, tuple[int, int]
@@ -93,6 +94,7 @@ class Session:
         found = reachable(self.roots)
         self.modules = [value for value in found if isinstance(value, nn.Module)]
         self.is_sharded = any(map(residents.is_sharded, self.modules))
+        self.widest_input = max((m.in_features for m in self.modules if isinstance(m, nn.Linear)), default=0)
         self.inventory.add(found)
 
     def begin(self, arguments: Any) -> Residents:

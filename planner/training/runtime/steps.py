@@ -23,13 +23,14 @@ from planner.training.runtime import ranks
 from planner.training.runtime.log import StepLog
 from planner.training.runtime.runs import Run
 from planner.training.runtime.session import Outcome, Session
-from planner.training.step.plans import SMALLEST_SENT, alone
+from planner.training.step.plans import alone, sendable
 from planner.training.step.program import Program
 from planner.training.step.record import Record, Residents
 from planner.training.step.script import Script
-from planner.training.tensors import bytes_on, key_of, plain_tensors
+from planner.training.tensors import UNSPLIT_REMAINDER, bytes_on, key_of, plain_tensors
 
 _TOLERANCE = 0.002  # of the budget, by which eager code may exceed what was planned for
+_OVERSIZED_BYTES = 4 * UNSPLIT_REMAINDER
 _UNSEEN_LOSS_COPIES = 4  # of a result, for a loss outside the call, where there are no counters
 
 
@@ -156,28 +157,30 @@ class Step:
             run.execute(program.lean_forward)
         results = run.forward_results(session.streamer)
         self.log.after_graph(results)
+        self._admit_eager(len(self.runs), is_forward=True)
         self.is_split |= program.is_split
         if program.backward:
             self._kept += alone(program).kept_bytes
             self._checkpoints += program.bytes_of(program.checkpoints - program.outside)
         return run, results
 
-    def settle_last_run(self, is_followed: bool = True) -> None:
-        """By now the user's code has let go of the last graph's inputs, if it is going to."""
-        if not self.runs or not (run := self.runs[-1]()):
+    def settle_last_run(self) -> None:
+        if self.runs:
+            self._settle(len(self.runs) - 1, True)
+
+    def _settle(self, graph: int, may_send: bool) -> None:
+        """Takes over the inputs that the user's code has let go of. With a link they then leave."""
+        if not (run := self.runs[graph]()):
             return
+        program = run.program
         owned = {n: t for n, t in run.sole_inputs().items() if self.log.is_shared(t)}
-        self.log.hand_over(owned)
+        self.log.hand_over(graph, owned)
         run.own(owned)
-        self._checkpoints += run.program.bytes_of(owned)
+        self._checkpoints += program.bytes_of(owned)
         del owned
-        if is_followed and self.session.policy.link and not self._script:
-            program = run.program
-            for name in sorted(
-                program.checkpoints - (program.outside - self.log.entries[-1].owned)
-            ):
-                value = program.values[name]
-                if value.shape and value.size >= SMALLEST_SENT and name in run.values:
+        if may_send and self.session.policy.link and not self._script:
+            for name in sendable(self.log.entries[graph]):
+                if name in run.values:
                     run.offload(name, True)
 
     def before_writes(self, tensors: Sequence[Tensor]) -> None:
@@ -241,7 +244,8 @@ class Step:
     ) -> BudgetError | None:
         """Says if the step is certain not to fit, and its least is known."""
         session, log = self.session, self.log
-        self.settle_last_run(is_followed=False)
+        for graph in range(len(self.runs)):
+            self._settle(graph, graph < len(self.runs) - 1)
         plain = plain_tensors([*results, *held_by(results)])
         log.note_returned(plain)
         self._carried = max(self._carried, bytes_on(session.device, [*plain, *given]))
@@ -369,7 +373,22 @@ class Step:
         else:
             run.execute(alone(run.program).backward(self._is_tight))
         self._next_backward = index - 1
-        return run.backward_results(retained)
+        results = run.backward_results(retained)
+        self._admit_eager(index, is_forward=False)
+        return results
+
+    def _admit_eager(self, at: int, is_forward: bool) -> None:
+        """Eager code cannot be checked operator by operator, so its room is made beforehand."""
+        if not self._planned or not self.guard.is_active:
+            return
+        record = self._planned.plans.record
+        segment = record.eager[at]
+        size = segment.backward_most + sum(weight.size for weight in segment.weights)
+        if is_forward:
+            is_last, forward = at == len(record.entries), segment.peak - self.log.storages.total
+            size = max(forward, 0) + is_last * max(size, record.loss_bytes)
+        if size:
+            self.guard.admit(size + min(size, _OVERSIZED_BYTES))
 
     def _take_turn(self, turn: int) -> None:
         for index, instructions in self._script.turns[turn] if self._script else ():

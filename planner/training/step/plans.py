@@ -17,14 +17,14 @@ from planner.strategies.registry import choose
 from planner.strategies.solving import attempt, make_request
 from planner.strategies.strategy import Planned, Request
 from planner.training.step.program import Instruction, Kernel, Program
-from planner.training.step.record import Record, Residents
+from planner.training.step.record import Entry, Record, Residents
 from planner.training.step.script import Script, write_script
 from planner.training.step.tracing import Reading, StepTrace, buffer_id, trace_step
 
 # Traces of kernels are short, and the compiler's user is waiting.
 _EFFORT, _LEAST_EFFORT = 0.1, 0.3
 _WORTH_REPLANNING = 1.05
-SMALLEST_SENT = 2**12  # bytes
+_SMALLEST_SENT = 2**12  # bytes
 
 
 class Link(NamedTuple):
@@ -249,10 +249,14 @@ class Plans:
 
     def _sendable(self) -> Iterator[tuple[int, str, int]]:
         for graph, entry in enumerate(self.record.entries[:-1]):
-            program = entry.program
-            for name in sorted(program.checkpoints - (program.outside - entry.owned)):
-                if program.values[name].shape and program.values[name].size >= SMALLEST_SENT:
-                    yield graph, name, program.values[name].size
+            yield from ((graph, name, entry.program.values[name].size) for name in sendable(entry))
+
+
+def sendable(entry: Entry) -> list[str]:
+    """The checkpoints that a lean step sends to the host."""
+    program = entry.program
+    names = sorted(program.checkpoints - (program.outside - entry.owned))
+    return [n for n in names if program.values[n].shape and program.values[n].size >= _SMALLEST_SENT]
 
 
 def _searched(request: Request, effort: float) -> tuple[Plan, Figures]:

@@ -162,7 +162,12 @@ class _Builder:
     def _hold_eager(self) -> None:
         record = self._record
         counted = dict.fromkeys(range(0, 2 * len(record.eager), 2), 0)
-        owned = {at for e in record.entries for name, at in e.shared if name in e.owned}
+        owned = {
+            at: graph
+            for graph, entry in enumerate(record.entries)
+            for name, at in entry.shared
+            if name in entry.owned
+        }
         for at, shared in enumerate(record.shared):
             if shared.freed == shared.born:
                 continue  # its segment's peak accounts for it
@@ -170,7 +175,7 @@ class _Builder:
             if shared.first_eager_use is not None:
                 uses.append(self._backward[shared.first_eager_use][1])
             last: int | None = max(uses, default=self._backward[shared.born + shared.born % 2][1])
-            if at in owned and shared.freed:
+            if at in owned and shared.freed == 2 * owned[at] + 2:
                 last = self._forward[shared.freed - 1][1] - 1
             elif shared.freed is not None:
                 # With no plan to hold the checkpoints, it may be freed early yet be saved.
