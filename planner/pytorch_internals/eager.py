@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cache
 from typing import Any
 
@@ -177,15 +177,18 @@ def home_of(node: Any) -> str:
     return getattr(getattr(node, "_forward_cls", None), "__module__", "")
 
 
-def without_saving_hooks() -> AbstractContextManager[Any]:
+@contextmanager
+def without_saving_hooks() -> Iterator[None]:
     """Keeps hooks on saved tensors, such as checkpointing's, from what is saved inside."""
-    if _C._autograd._top_saved_tensors_default_hooks(True) is None:
-        return nullcontext()
-    return torch.autograd.graph.saved_tensors_hooks(_same, _same)
-
-
-def _same(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor
+    hooks = []
+    while top := _C._autograd._top_saved_tensors_default_hooks(True):
+        hooks.append(top)
+        _C._autograd._pop_saved_tensors_default_hooks()
+    try:
+        yield
+    finally:
+        for pair in reversed(hooks):
+            _C._autograd._push_saved_tensors_default_hooks(*pair)
 
 
 def weights_of(module: nn.Module) -> dict[str, Any]:

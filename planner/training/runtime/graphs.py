@@ -247,7 +247,7 @@ class _Passes:
     def _choose(self, call: Call, choice: Choice, args: Sequence[Any]) -> None:
         """Sets the choice's program, or changes its form and raises _DeclinedError."""
         session, step = call.session, call.step
-        step.settle_last_run()
+        step.settle()
         with collector_paused(), eager.without_modes():
             if choice.base is None:
                 sizes = [a.shape if isinstance(a, torch.Tensor) else a for a in args]

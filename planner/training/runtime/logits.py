@@ -182,7 +182,7 @@ class Evaluator:
             and call.session.policy.splits_loss(outlook, size)
         ):
             step.log.plain_logits_bytes = max(step.log.plain_logits_bytes, size)
-            with torch.no_grad():
+            with torch.no_grad(), eager.without_saving_hooks():
                 function = _compiled(module, Backend(self._backend, "loops"), trained)
                 made = function(*(operand.detach() for operand in operands))
             step.log.note_gradients(plain_tensors(operands[at] for at in trained))

@@ -106,9 +106,8 @@ class Run:
     def _watch(self, name: str, tensor: Tensor) -> None:
         self._versions[name] = tensor, eager.version_of(tensor)
 
-    def sole_inputs(self) -> dict[str, Tensor]:
-        names = self.program.checkpoints.intersection(self.program.inputs, self._versions)
-        held = {name: self._versions[name][0] for name in names}
+    def sole_inputs(self, names: Collection[str]) -> dict[str, Tensor]:
+        held = {name: self._versions[name][0] for name in self._versions.keys() & names}
         return {
             name: tensor
             for name, tensor in held.items()

@@ -45,8 +45,12 @@ class Outcome:
     @cached_property
     def solution(self) -> Solution:
         free = self.budget - self.residents.total
-        found = self.plans.best(self.residents, free - self.margin)
-        return found if found.needed <= free else self.plans.best(self.residents, free)
+        # A margin is worth some repeats, but not those of a graph squeezed to its least.
+        for margin in (self.margin, self.margin // 2, self.margin // 8, 0):
+            found = self.plans.best(self.residents, free - margin)
+            if found.needed <= free and not found.is_tight:
+                break
+        return found
 
     @property
     def peak_bytes(self) -> int:

@@ -49,6 +49,7 @@ class Step:
         self._planned: Outcome | None = None
         self._script: Script | None = None
         self._next_backward = 0
+        self._unsettled: list[int] = []  # graphs whose inputs the user's code may yet let go of
         self._is_tight = False
         self._kept = self._checkpoints = self._carried = 0
         self._counters = self.guard.counters()  # as they were when a call last returned
@@ -140,13 +141,14 @@ class Step:
         session = self.session
         if not self.expects(program):
             self.depart()
-        self.settle_last_run()
+        self.settle()
         if program.written:
             self.before_writes(
                 [a for n, a in zip(program.inputs, args, strict=True) if n in program.written]
             )
         run = Run(program, args, self.guard, session.pool)
         run.fetched = self.log.before_graph(program, args)
+        self._unsettled.append(len(self.runs))
         self.runs.append(weakref.ref(run))
         self._node_numbers.append(autograd.nodes_made())
         args.clear()
@@ -164,24 +166,30 @@ class Step:
             self._checkpoints += program.bytes_of(program.checkpoints - program.outside)
         return run, results
 
-    def settle_last_run(self) -> None:
-        if self.runs:
-            self._settle(len(self.runs) - 1, True)
-
-    def _settle(self, graph: int, may_send: bool) -> None:
+    def settle(self, is_followed: bool = True) -> None:
         """Takes over the inputs that the user's code has let go of. With a link they then leave."""
-        if not (run := self.runs[graph]()):
-            return
-        program = run.program
-        owned = {n: t for n, t in run.sole_inputs().items() if self.log.is_shared(t)}
+        for graph in list(self._unsettled):
+            entry = self.log.entries[graph]
+            # One that the next graph reads too, as a table of positions, is not worth watching.
+            following = {at for later in self.log.entries[graph + 1 : graph + 2] for _, at in later.shared}
+            names = {name for name, at in entry.shared if at not in following}
+            names &= entry.program.checkpoints.intersection(entry.program.inputs) - entry.owned
+            if run := self.runs[graph]():
+                self._take_over(graph, run, names)
+            if not is_followed and graph == len(self.runs) - 1:
+                continue
+            if run and self.session.policy.link and not self._script:
+                for name in sendable(self.log.entries[graph]):
+                    if name in run.values:
+                        run.offload(name, True)
+            if not run or names <= self.log.entries[graph].owned:
+                self._unsettled.remove(graph)
+
+    def _take_over(self, graph: int, run: Run, names: set[str]) -> None:
+        owned = {n: t for n, t in run.sole_inputs(names).items() if self.log.is_shared(t)}
         self.log.hand_over(graph, owned)
         run.own(owned)
-        self._checkpoints += program.bytes_of(owned)
-        del owned
-        if may_send and self.session.policy.link and not self._script:
-            for name in sendable(self.log.entries[graph]):
-                if name in run.values:
-                    run.offload(name, True)
+        self._checkpoints += run.program.bytes_of(owned)
 
     def before_writes(self, tensors: Sequence[Tensor]) -> None:
         if keys := set(map(key_of, tensors)):
@@ -244,8 +252,7 @@ class Step:
     ) -> BudgetError | None:
         """Says if the step is certain not to fit, and its least is known."""
         session, log = self.session, self.log
-        for graph in range(len(self.runs)):
-            self._settle(graph, graph < len(self.runs) - 1)
+        self.settle(is_followed=False)
         plain = plain_tensors([*results, *held_by(results)])
         log.note_returned(plain)
         self._carried = max(self._carried, bytes_on(session.device, [*plain, *given]))
@@ -386,7 +393,7 @@ class Step:
         size = segment.backward_most + sum(weight.size for weight in segment.weights)
         if is_forward:
             is_last, forward = at == len(record.entries), segment.peak - self.log.storages.total
-            size = max(forward, 0) + is_last * max(size, record.loss_bytes)
+            size = max(forward, is_last * max(size, record.loss_bytes))
         if size:
             self.guard.admit(size + min(size, _OVERSIZED_BYTES))
 

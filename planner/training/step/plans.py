@@ -237,19 +237,27 @@ class Plans:
             [place[op] for op in s] for s in (step.forward_starts, step.backward_starts)
         )
         transfers, room = [], self._host_room(residents)
-        for graph, name, size in self._sendable():
+        for following, graph, name in self._sendable():
+            size = self.record.entries[graph].program.values[name].size
             if room is not None and (room := room - size) < 0:
                 break
-            ahead = sending == 2 and graph + 2 < len(forward)
-            sent = forward[graph + 1], forward[graph + 1 + ahead] - ahead
+            ahead = sending == 2 and following + 1 < len(forward)
+            sent = forward[following], forward[following + ahead] - ahead
             transfers.append(Transfer(buffer_id(graph, name), "host", *sent))
             fetched = backward[graph + ahead], backward[graph]
             transfers.append(Transfer(buffer_id(graph, name), "device", *fetched))
         return Schedule(column(ops), tuple(transfers), self.link.speed)
 
-    def _sendable(self) -> Iterator[tuple[int, str, int]]:
-        for graph, entry in enumerate(self.record.entries[:-1]):
-            yield from ((graph, name, entry.program.values[name].size) for name in sendable(entry))
+    def _sendable(self) -> list[tuple[int, int, str]]:
+        """The graph before which each checkpoint can leave, its own graph, and its name."""
+        record = self.record
+        taken = {own: record.shared[at].freed or 0 for at, own in record.handed_over.items()}
+        found = (
+            (taken.get((graph, name), 2 * graph + 2) // 2, graph, name)
+            for graph, entry in enumerate(record.entries)
+            for name in sendable(entry)
+        )
+        return sorted(entry for entry in found if entry[0] < len(record.entries))
 
 
 def sendable(entry: Entry) -> list[str]:

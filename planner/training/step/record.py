@@ -46,7 +46,7 @@ class Entry(NamedTuple):
     program: Program
     shared: tuple[tuple[str, int], ...] = ()  # which of its inputs and outputs are which storages
     weights: tuple[tuple[str, Weight], ...] = ()
-    owned: frozenset[str] = frozenset()  # inputs that nobody else holds once it has returned
+    owned: frozenset[str] = frozenset()  # inputs that nobody else holds by the end of the calls
     fetched_bytes: int = 0  # of the inputs that live on the host
 
 
@@ -80,6 +80,16 @@ class Record:
     def weights(self) -> set[Weight]:
         in_graphs = {weight for entry in self.entries for _, weight in entry.weights}
         return in_graphs.union(*(eager.weights for eager in self.eager))
+
+    @property
+    def handed_over(self) -> dict[int, tuple[int, str]]:
+        """The shared storages that have become one graph's own, with that graph and its input."""
+        return {
+            at: (graph, name)
+            for graph, entry in enumerate(self.entries)
+            for name, at in entry.shared
+            if name in entry.owned
+        }
 
     def covers_backward(self, other: "Record", tolerance: int) -> bool:
         pairs = zip(self.eager, other.eager, strict=True)

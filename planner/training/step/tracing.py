@@ -60,12 +60,18 @@ class _Builder:
     def build(self) -> StepTrace:
         record = self._record
         segments = range(2 * len(record.entries) + 1)
+        taken = defaultdict(list)
+        for at, own in record.handed_over.items():
+            taken[record.shared[at].freed].append(own)
         for segment in segments:
             first = len(self._ops)
             if segment % 2:
-                self._add_forward(segment // 2)
+                for kernel in record.entries[segment // 2].program.forward:
+                    self._add(segment // 2, kernel, "forward")
             else:
                 self._add_eager("eager code", "forward")
+                # From here on these are the plan's, which may send them to the host.
+                self._ops[-1].outputs = [self._add_value(*own, "forward") for own in taken[segment]]
             self._forward[segment] = first, len(self._ops) - 1
         turn = len(self._ops)
         self._hold("loss", record.loss_bytes, "workspace", turn, turn)
@@ -127,14 +133,6 @@ class _Builder:
         self._buffers.append(buffer)
         return buffer.id
 
-    def _add_forward(self, graph: int) -> None:
-        entry = self._record.entries[graph]
-        for kernel in entry.program.forward:
-            self._add(graph, kernel, "forward")
-        # From here on these inputs are the plan's, which may send them to the host.
-        self._add(graph, Kernel("keep inputs", once=True), "forward")
-        self._ops[-1].outputs = [self._add_value(graph, n, "forward") for n in sorted(entry.owned)]
-
     def _add_backward(self, graph: int) -> None:
         entry = self._record.entries[graph]
         program, first = entry.program, len(self._ops)
@@ -162,12 +160,7 @@ class _Builder:
     def _hold_eager(self) -> None:
         record = self._record
         counted = dict.fromkeys(range(0, 2 * len(record.eager), 2), 0)
-        owned = {
-            at: graph
-            for graph, entry in enumerate(record.entries)
-            for name, at in entry.shared
-            if name in entry.owned
-        }
+        owned = record.handed_over
         for at, shared in enumerate(record.shared):
             if shared.freed == shared.born:
                 continue  # its segment's peak accounts for it
@@ -175,8 +168,8 @@ class _Builder:
             if shared.first_eager_use is not None:
                 uses.append(self._backward[shared.first_eager_use][1])
             last: int | None = max(uses, default=self._backward[shared.born + shared.born % 2][1])
-            if at in owned and shared.freed == 2 * owned[at] + 2:
-                last = self._forward[shared.freed - 1][1] - 1
+            if at in owned and shared.freed:
+                last = self._forward[shared.freed][0] - 1
             elif shared.freed is not None:
                 # With no plan to hold the checkpoints, it may be freed early yet be saved.
                 last = max(self._forward[shared.freed][1], self._last_read.get(at, 0))
@@ -200,6 +193,7 @@ class _Builder:
     def _hold_gradients(self) -> None:
         """What each backward pass returns, from the eager code that follows it."""
         made: dict[Weight, list[int]] = defaultdict(list)
+        passed: dict[int, list[tuple[int, int]]] = defaultdict(list)  # by the shared storage
         for graph, entry in enumerate(self._record.entries):
             program, after = entry.program, self._backward[2 * graph][0]
             shared, weights, others = dict(entry.shared), dict(entry.weights), 0
@@ -209,14 +203,17 @@ class _Builder:
                 if not size:
                     continue
                 if owners and owners[at] in shared:
-                    maker = self._record.shared[shared[owners[at]]].born
-                    last = self._backward[maker][0] - maker % 2  # a graph counts its own tangents
-                    self._hold(f"graph{graph}.gradient{at}", size, "gradient", after, last)
+                    passed[shared[owners[at]]].append((after, size))
                 elif owners and owners[at] in weights:
                     made[weights[owners[at]]].append(after)
                 else:
                     others += size
             self._hold(f"graph{graph}.gradients", others, "parameter-gradient", after, None)
+        for at, gradients in passed.items():  # autograd adds each later one to the first
+            maker = self._record.shared[at].born
+            last = self._backward[maker][0] - maker % 2  # a graph counts its own tangents
+            for order, (op, size) in enumerate(sorted(gradients)):
+                self._hold(f"shared{at}.grad{order}", size, "gradient", op, op if order else last)
         for at, eager in enumerate(self._record.eager):
             for weight in sorted(eager.weights):
                 made[weight].append(self._backward[2 * at][0])
