@@ -34,6 +34,10 @@ class EagerMode(_python_dispatch.TorchDispatchMode):  # type: ignore[no-untyped-
             _python_dispatch._push_mode(self)
 
 
+def is_watched() -> bool:
+    return any(isinstance(m, EagerMode) for m in _python_dispatch._get_current_dispatch_mode_stack())
+
+
 @contextmanager
 def unwatched() -> Iterator[None]:
     """Unseen by any `EagerMode`."""

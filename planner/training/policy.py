@@ -14,7 +14,7 @@ EAGER_LOSS_COPIES, COMPILED_LOSS_COPIES = 6, 3
 # A split changes the rounding, so it has to earn its place.
 _DEAR_OVERHEAD = 0.10
 _LARGE_LOGITS, _LEAST_LOGITS = 0.10, 0.02  # of the plain peak: to save time, and to fit at all
-_FEWEST_ROWS, _EFFICIENT_ROWS = 16, 512  # of a part
+_FEWEST_ROWS, _EFFICIENT_ROWS = 16, 1024  # of a part
 _PART_SHARE = 0.25  # of the free memory, so that the rest can hold activations
 _DEEP, _LONG = 4, 512  # blocks in one list, and tokens
 _SURELY_RESIDENT, _BARELY_RESIDENT = 1 / 8, 0.8  # of the budget

@@ -18,6 +18,8 @@ from planner.training.rewrites.heads import WIDENING
 from planner.training.rewrites.rows import table_arguments
 
 aten = torch.ops.aten
+# Over a whole tensor, each is that of the rows' own.
+_EXTREMES = {"max": "amax", "min": "amin", "any": "any", "all": "all", "_is_all_true": "all"}
 MatrixOf = Callable[[Any], Matrix | None]
 
 
@@ -102,6 +104,12 @@ class Recorder:
             return self._loss(given)
         if name in ("sum", "mean") and len(self._reduced_axes(given)) > 1:
             return self._total(given)
+        if name in _EXTREMES and not given.keys() & {"dim", "other"}:
+            each_row = getattr(aten, _EXTREMES[name])
+            shown = self._operand(self._anchor, [(axis,) for axis in self._axes], False)
+            return self._function(
+                *self._head.evaluator.reduced([Call(each_row, (shown, 1))], self._head, False)
+            )
         return self._each_row(given)
 
     def in_place(self) -> Expression:

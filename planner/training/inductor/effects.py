@@ -14,7 +14,7 @@ from planner.pytorch_internals.compiler import ITEM
 from planner.pytorch_internals.dispatch import DispatchMode, OpOverload
 from planner.recording.pytorch.estimates import operator_costs
 from planner.recording.pytorch.operators import describe, tensors_in
-from planner.training.inductor.loop_costs import loop_costs
+from planner.training.inductor.loop_costs import loop_costs, loop_probes
 from planner.training.inductor.workspaces import Probe, needs_probe
 from planner.training.step.program import LoopCosts
 from planner.training.tensors import key_of
@@ -74,6 +74,7 @@ class Listener(DispatchMode):  # type: ignore[no-untyped-call]
         elif (operator := describe(function)).name == IN_PARTS:
             effects.name, effects.computes = "in parts", True
             effects.loop, effects.cost, effects.flops = loop_costs(self.card, *args)
+            effects.probes += loop_probes(effects.loop, *args)
         elif not (operator.is_view or operator.is_bookkeeping or operator.name.startswith("sym_")):
             self._note(function, args, kwargs, result)
         return result

@@ -11,9 +11,12 @@ from planner.core.costs import LAUNCH_NS, moving_ns
 from planner.pytorch_internals.dispatch import OpOverload
 from planner.recording.pytorch.estimates import operator_costs
 from planner.recording.pytorch.operators import describe, tensors_in
+from planner.training.inductor.workspaces import PROBED_ROWS, Probe
 from planner.training.rewrites import loops
 from planner.training.step.program import LoopCosts
 from planner.training.tensors import key_of
+
+_WORTH_PROBING = 2**26  # bytes
 
 
 class _Meter(Interpreter):
@@ -63,7 +66,7 @@ def loop_costs(
     values = body.paired(meter.run(*tensors, *sizes, sizes[0]))
     cut = sum(t.nbytes for t, rows in zip(tensors, body.inputs, strict=True) if rows)
     reread = sum(t.nbytes for t, rows in zip(tensors, body.inputs, strict=True) if not rows)
-    sums = rounded = copies = widened = 0
+    sums = rounded = late = copies = widened = 0
     for result, value in values:
         if result.rows:
             meter.cost += int(moving_ns(2 * value.nbytes, card))
@@ -73,6 +76,7 @@ def loop_costs(
         sums += count * exact.itemsize
         if exact != result.dtype:  # until it is rounded, the sum is there beside the result
             rounded += count * exact.itemsize
+            late += count * result.dtype.itemsize
         if not result.is_product:
             copies += value.nbytes
             continue
@@ -81,8 +85,29 @@ def loop_costs(
             torch.ops.aten.mm.default, operands, {}, torch.mm(*operands), card
         )[0]
         meter.flops += 2 * count * value[0].shape[1]
-        if exact != value[0].dtype:
+        if exact != value[0].dtype and not loops.multiplies_into_float32(
+            value[0].device, value[0].dtype
+        ):
             widened = max(widened, (value[0].numel() + value[1].numel()) * exact.itemsize)
     each_part = int(moving_ns(reread + 2 * sums, card)) + LAUNCH_NS * meter.kernels
-    costs = LoopCosts(sizes[0], rounded + copies, meter.peak + cut + widened, each_part)
+    costs = LoopCosts(
+        sizes[0], rounded + copies, meter.peak + cut + widened, cut + widened, late, each_part
+    )
     return costs, meter.cost, meter.flops
+
+
+def loop_probes(
+    costs: LoopCosts, tensors: list[torch.Tensor], sizes: list[int], key: str
+) -> list[Probe]:
+    """Fusion saves most of what was counted. Where that decides how small parts get, it is measured."""
+    body = loops.bodies[key]
+    if not body.backend or costs.rows < 2 * PROBED_ROWS:
+        return []
+    if (estimate := costs.whole_bytes * PROBED_ROWS // costs.rows) < _WORTH_PROBING:
+        return []
+
+    def run(arguments: list[Any]) -> None:
+        body.run(*arguments)
+
+    part = body.part(tensors, costs.rows, 0, PROBED_ROWS)
+    return [Probe.of_function(run, key, {"arguments": [*part, *sizes, PROBED_ROWS]}, estimate)]

@@ -184,12 +184,13 @@ def in_parts(program: Program, count: int, unsplit: Program | None) -> Program:
         if not (loop := kernel.loop):
             return kernel
         rows = loops.part_rows(loop.rows, count)
+        part_bytes = -(-loop.whole_bytes * rows // loop.rows)
         return replace(
             kernel,
             name=f"in {-(-loop.rows // rows)} parts",
             code=f"with in_parts({count}):\n{indent(kernel.code, ' ')}",
             cost=kernel.cost + loop.part_cost * (-(-loop.rows // rows) - 1),
-            workspace=loop.fixed_bytes + -(-loop.whole_bytes * rows // loop.rows) + _SMALL_BYTES,
+            workspace=loop.fixed_bytes + max(part_bytes - loop.late_bytes, 0) + _SMALL_BYTES,
             again=kernel.again and rewritten(kernel.again),
         )
 
@@ -198,8 +199,16 @@ def in_parts(program: Program, count: int, unsplit: Program | None) -> Program:
         namespace=program.namespace | {"in_parts": loops.parts},
         forward=list(map(rewritten, program.forward)),
         backward=list(map(rewritten, program.backward)),
-        plain=unsplit and (unsplit.plain or unsplit),
+        plain=(unsplit.plain or unsplit) if unsplit else _as_if_unsplit(program),
     )
+
+
+def _as_if_unsplit(program: Program) -> Program:
+    """For its time. The backward pass of a split program makes the forward loops again."""
+    plain = program.plain or program
+    if not plain.backward:
+        return plain
+    return replace(plain, forward=[replace(k, cost=0) if k.loop else k for k in plain.forward])
 
 
 def _reading_copies(kernel: Kernel, copies: dict[str, str], updates: Sequence[str]) -> Kernel:

@@ -23,6 +23,8 @@ from planner.training.tensors import (
 
 # On zeros these would fail a check on the device, after which a GPU is unusable.
 _CHECK_THEIR_DATA = ("assert", "multinomial", "repeat_interleave", "cholesky")
+PROBED_ROWS = 128  # of a loop's part
+_LOOP_MARGIN = 1.25  # since a part of another size is compiled anew
 _MOST_REMEMBERED = 50_000
 
 
@@ -37,7 +39,8 @@ class _Layout:
     def __init__(self, tensor: torch.Tensor, device: torch.device | None = None) -> None:
         self._facts = tuple(tensor.shape), tensor.stride(), tensor.dtype, device or tensor.device
         self._span = span_length(tensor)
-        self.size = self._span * tensor.element_size()
+        size = self._span * tensor.element_size()
+        self.size = size + min(size, UNSPLIT_REMAINDER) + 512  # the most that is counted for it
 
     def __repr__(self) -> str:
         return repr(self._facts)
@@ -59,15 +62,18 @@ class Probe(NamedTuple):
     def of(cls, function: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> "Probe":
         operator = describe(function)
         given = operator.given(args, kwargs)
-        arguments = tree_map(lambda v: _Layout(v) if isinstance(v, torch.Tensor) else v, given)
         if "efficient_attention" in operator.name:
             # Its kernel reads these on the host, though fake tensors put them on the device.
             for name in given.keys() & {"philox_seed", "philox_offset"}:
-                arguments[name] = _Layout(given[name], torch.device("cpu"))
-        layouts = [v for v in tree_leaves(arguments) if isinstance(v, _Layout)]
-        sizes = [layout.size for layout in [*layouts, *map(_Layout, tensors_in([result]))]]
-        size = sum(size + min(size, UNSPLIT_REMAINDER) + 512 for size in sizes)
-        return cls(function, arguments, f"{function} {arguments} {torch.get_num_threads()}", size)
+                given[name] = _Layout(given[name], torch.device("cpu"))
+        made = sum(_Layout(tensor).size for tensor in tensors_in([result]))
+        return cls.of_function(function, str(function), given, made)
+
+    @classmethod
+    def of_function(cls, function: Any, name: str, given: dict[str, Any], made: int) -> "Probe":
+        arguments = tree_map(lambda v: _Layout(v) if isinstance(v, torch.Tensor) else v, given)
+        size = made + sum(v.size for v in tree_leaves(arguments) if isinstance(v, _Layout))
+        return cls(function, arguments, f"{name} {arguments} {torch.get_num_threads()}", size)
 
 
 _measured: dict[str, int] = {}
@@ -108,6 +114,10 @@ def _with_measurements(program: Program) -> Program:
         if not sizes or None in sizes:
             return kernel
         size, again = max(size or 0 for size in sizes), kernel.again
+        if loop := kernel.loop:
+            whole = int(size * _LOOP_MARGIN * loop.rows / PROBED_ROWS) + loop.copied_bytes
+            loop = loop._replace(whole_bytes=min(whole, loop.whole_bytes))
+            return replace(kernel, loop=loop, again=again and replace(again, loop=loop), probes=())
         again = again and replace(again, workspace=again.workspace - kernel.workspace + size)
         return replace(kernel, workspace=size, again=again, probes=())
 

@@ -74,7 +74,11 @@ def find_heads(module: GraphModule) -> Heads | None:
         if any(user in leads_on or _is_heavy(user) for user in node.users):
             leads_on.add(node)
     products = [node for node in module.graph.nodes if node not in leads_on and _widens(node)]
-    read = (_example(node.args[0]) for node in module.graph.nodes if node.target is functional.linear and node.args)
+    read = (
+        _example(node.args[0])
+        for node in module.graph.nodes
+        if node.target is functional.linear and node.args
+    )
     widest = max((_hint(rows.shape[-1]) for rows in read), default=0)
     products = [node for node in products if _hint(_example(node).shape[-1]) > widest]
     if not products:

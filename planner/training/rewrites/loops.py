@@ -48,6 +48,16 @@ class Body:
         forward: Callable[..., Any] = self.module.forward
         return torch.compile(forward, backend=self.backend) if self.backend else forward
 
+    def part(self, tensors: Sequence[Tensor], total: int, start: int, count: int) -> list[Tensor]:
+        return [
+            _part_of(t, rows, total, start, count).flatten(rows.axis, rows.axis + 2) if rows else t
+            for t, rows in zip(tensors, self.inputs, strict=True)
+        ]
+
+    def run(self, *arguments: Any) -> Any:
+        with without_modes(), dispatcher_restored(), torch.no_grad():
+            return self.function(*arguments)
+
     def paired(self, values: Sequence[Tensor]) -> list[tuple[Result, Any]]:
         rest = iter(values)
         return [(r, (next(rest), next(rest)) if r.is_product else next(rest)) for r in self.results]
@@ -102,9 +112,12 @@ def summing_type(result: Result) -> torch.dtype:
 @cache
 def multiplies_into_float32(device: torch.device, dtype: torch.dtype) -> bool:
     """cuBLAS can add a product of 16-bit factors to a float32 sum, on cards since Ampere."""
-    factor, total = (torch.zeros(8, 8, dtype=t, device=device) for t in (dtype, torch.float32))
     try:
-        torch.addmm(total, factor, factor, out_dtype=torch.float32, out=total)
+        with without_modes():
+            factor, total = (
+                torch.zeros(8, 8, dtype=t, device=device) for t in (dtype, torch.float32)
+            )
+            torch.addmm(total, factor, factor, out_dtype=torch.float32, out=total)
     except (RuntimeError, TypeError):
         return False
     return True
@@ -126,22 +139,18 @@ def in_parts(tensors: list[Tensor], sizes: list[int], key: str) -> list[Tensor]:
     tensors = [tensor.detach() for tensor in tensors]
     for start in range(0, total, most):
         count = min(most, total - start)
-        given = [
-            _part_of(t, rows, total, start, count).flatten(rows.axis, rows.axis + 2) if rows else t
-            for t, rows in zip(tensors, body.inputs, strict=True)
-        ]
-        with without_modes(), dispatcher_restored(), torch.no_grad():
-            values = body.paired(body.function(*given, *sizes, count))
-        if not totals:
-            totals = [_empty(r, value, total, count, summing_type(r)) for r, value in values]
-            for (result, _), made in zip(values, totals, strict=True):
-                if not result.rows:
-                    made.zero_()
+        values = body.paired(body.run(*body.part(tensors, total, start, count), *sizes, count))
+        totals = totals or [_total(result, value, total, count) for result, value in values]
         _collect(values, totals, total, start, count)
-        del given, values
+        del values
     for at, result in enumerate(body.results):
         totals[at] = totals[at].to(result.dtype)
     return totals
+
+
+def _total(result: Result, value: Any, total: int, count: int) -> Tensor:
+    made = _empty(result, value, total, count, summing_type(result))
+    return made if result.rows else made.zero_()
 
 
 def _collect(

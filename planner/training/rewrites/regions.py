@@ -132,6 +132,11 @@ def _homes(
         if (
             (is_product and (node in driven or not tangents))
             or follows.intersection(parts)
+            or (
+                region.rows_of(node) is None
+                and name_of(node) != "getitem"
+                and (node in driven or not tangents)
+            )
             or (node in heavy and _is_needed_whole(node, region))
         ):
             follows.add(node)

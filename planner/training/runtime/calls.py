@@ -3,7 +3,7 @@
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -88,6 +88,10 @@ class Call:
         if self.step.is_over or (is_elsewhere and not self.step.runs):
             self.step, self.first_node = self.caller.step_for(args), autograd.nodes_made()
         return self.step
+
+    def watching(self) -> AbstractContextManager[Any]:
+        """Also for work that is done inside an operator, where the watcher has been set aside."""
+        return nullcontext() if eager.is_watched() else _Watcher(lambda: self.step)
 
     @contextmanager
     def inside_block(

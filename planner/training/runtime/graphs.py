@@ -270,7 +270,7 @@ class _Passes:
         if self._graph.heads and self._graph.heads.is_exposed:
             beside += 4 * self._graph.logits_elements(call.choice) * (not self._graph.is_last)
         outlook = call.step.outlook(program, call.repeats, beside)
-        fetched = 2 * call.step.fetched_bytes(args)
+        fetched = call.step.fetched_bytes(args) * (2 if call.is_in_block else 1)
         return outlook._replace(lean=outlook.lean + fetched)
 
     def _measured(self, call: Call, program: Program, args: Sequence[Any]) -> Program:
@@ -284,7 +284,7 @@ class _Passes:
             program, call.session.device, room if room is None or room > 0 else None
         )
         return program.memo.setdefault(  # type: ignore[no-any-return]
-            ("measured", *(k.workspace for k in found.forward + found.backward)), found
+            ("measured", *((k.workspace, k.loop) for k in found.forward + found.backward)), found
         )
 
     def _consider_others(self, call: Call, choice: Choice, outlook: Outlook) -> None:

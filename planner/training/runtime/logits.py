@@ -156,8 +156,8 @@ class Evaluator:
 
         def work(call: Call) -> list[Tensor]:
             module, leaves = function_of(expressions)
-            operands = values_of(leaves, self._caller.session.streamer.fetched, is_watched)
-            with eager.without_function_mode(Heads), call.inside_block(0, 0, False):
+            with eager.without_function_mode(Heads), call.inside_block(0, 0, False), call.watching():
+                operands = values_of(leaves, self._caller.session.streamer.fetched, is_watched)
                 return self._run(call, module, operands, head, is_sum)
 
         with eager.with_subclass_function():

@@ -26,6 +26,7 @@ class Guard:
         self.bound = 0  # on the bytes that are allocated now
         self.shortfall = 0  # the most by which the plan has been too generous in this step
         self.compactions = 0
+        self.is_fragmenting = False
         # Frees at least that many bytes if it can, and lists what may change its address.
         self.evict: Callable[[int], None] = lambda _: None
         self.movable: Callable[[], Iterable[Any]] = tuple
@@ -40,6 +41,12 @@ class Guard:
     def refresh(self) -> int:
         self.bound = self.counters()["current"]
         return self.bound
+
+    def between_passes(self) -> None:
+        """Tensors that last would be cut from the large blocks of the pass before, and pin them."""
+        self.is_fragmenting = self.compactions > 0
+        if self.is_fragmenting:
+            torch.cuda.empty_cache()
 
     def admit(self, size: int) -> None:
         """Makes sure that `size` more bytes are inside the budget, as far as that can be done."""
@@ -71,7 +78,8 @@ class Guard:
         torch.cuda.synchronize(self.device)
         torch.cuda.empty_cache()
         gaps = torch.cuda.memory_reserved(self.device) - self.refresh()
-        self.shortfall = max(self.shortfall, gaps // 2)
+        if self.is_fragmenting:  # starting each pass with an empty cache was not enough
+            self.shortfall = max(self.shortfall, gaps // 2)
         _move(self._wasteful(plain_tensors(self.movable()), 0.25 if tries == 0 else 0.02))
 
     def _wasteful(self, tensors: list[Tensor], share: float) -> list[Any]:

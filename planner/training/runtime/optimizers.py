@@ -220,6 +220,7 @@ class _Slice:
 def _step_slices(session: Session, optimizer: Optimizer, slices: list[list[Member]]) -> None:
     assert session.outcome
     hosted, done = session.streamer.hosted, _applied.setdefault(optimizer, {})
+    session.guard.between_passes()
     session.pool.reserve(
         [
             weight.nbytes

@@ -98,7 +98,9 @@ class Session:
         found = reachable(self.roots)
         self.modules = [value for value in found if isinstance(value, nn.Module)]
         self.is_sharded = any(map(residents.is_sharded, self.modules))
-        self.widest_input = max((m.in_features for m in self.modules if isinstance(m, nn.Linear)), default=0)
+        self.widest_input = max(
+            (m.in_features for m in self.modules if isinstance(m, nn.Linear)), default=0
+        )
         self.inventory.add(found)
 
     def begin(self, arguments: Any) -> Residents:

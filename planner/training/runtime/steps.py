@@ -55,6 +55,7 @@ class Step:
         self._counters = self.guard.counters()  # as they were when a call last returned
         self._peak_before, self._live_at_return = self._counters["peak"], 0
         self.guard.shortfall = 0
+        self.guard.between_passes()
         self.use_guard()
 
     def use_guard(self) -> None:
@@ -171,7 +172,9 @@ class Step:
         for graph in list(self._unsettled):
             entry = self.log.entries[graph]
             # One that the next graph reads too, as a table of positions, is not worth watching.
-            following = {at for later in self.log.entries[graph + 1 : graph + 2] for _, at in later.shared}
+            following = {
+                at for later in self.log.entries[graph + 1 : graph + 2] for _, at in later.shared
+            }
             names = {name for name, at in entry.shared if at not in following}
             names &= entry.program.checkpoints.intersection(entry.program.inputs) - entry.owned
             if run := self.runs[graph]():
@@ -343,6 +346,7 @@ class Step:
             return
         self.in_backward, self.is_over = True, False
         self.use_guard()
+        self.guard.between_passes()
         eager.after_backward(self._backward_ends)
         if self.guard.is_active:
             outside = self._outside_bytes(self.guard.counters())

@@ -150,9 +150,7 @@ class Plans:
             )
             record = replace(self.record, entries=tuple(entries))
             trace = trace_step(record, residents, "plain").trace
-            # The backward pass of a split program makes its forward loops again.
-            again = (k.cost for p in record.programs if p.backward for k in p.forward if k.loop)
-            self._plain[key] = trace.live_bytes - trace.external_bytes(1), trace.cost - sum(again)
+            self._plain[key] = trace.live_bytes - trace.external_bytes(1), trace.cost
         return self._plain[key]
 
     def lean(self, residents: Residents, free: int, reading: Reading = "most") -> Solution:
@@ -264,7 +262,9 @@ def sendable(entry: Entry) -> list[str]:
     """The checkpoints that a lean step sends to the host."""
     program = entry.program
     names = sorted(program.checkpoints - (program.outside - entry.owned))
-    return [n for n in names if program.values[n].shape and program.values[n].size >= _SMALLEST_SENT]
+    return [
+        n for n in names if program.values[n].shape and program.values[n].size >= _SMALLEST_SENT
+    ]
 
 
 def _searched(request: Request, effort: float) -> tuple[Plan, Figures]:

@@ -25,8 +25,10 @@ class LoopCosts(NamedTuple):
     """Of a kernel that runs in parts."""
 
     rows: int
-    fixed_bytes: int  # its sums, and the copies of its weights
+    fixed_bytes: int  # its sums in float32
     whole_bytes: int  # what it would hold besides, with all the rows in one part
+    copied_bytes: int  # the share of that which is copies of its operands
+    late_bytes: int  # of its results, which exist only once the last part has gone
     part_cost: int  # what each further part adds, by reading the weights again
 
 

@@ -176,9 +176,9 @@ class _Builder:
             elif shared.returned:
                 end = self._forward[max(self._forward)][1]
                 last = max([*uses, end]) if self._reading == "plain" else None
-            self._hold(
-                f"shared{at}", shared.size, "activation", self._forward[shared.born][1], last
-            )
+            first = self._forward[shared.born][1] + shared.born % 2  # a graph counts its results
+            if last is None or first <= last:
+                self._hold(f"shared{at}", shared.size, "activation", first, last)
             final = max(counted) if shared.freed is None else shared.freed
             for segment in range(shared.born + shared.born % 2, final + 1, 2):
                 counted[segment] += shared.size
