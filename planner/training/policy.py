@@ -104,4 +104,4 @@ class Policy:
 
     def bytes_to_keep(self, spare: int, resident_bytes: int) -> int:
         """Of streamed weights, given the bytes that a lean step leaves unused."""
-        return resident_bytes if resident_bytes <= spare else spare // 2
+        return resident_bytes if resident_bytes <= spare * _BARELY_RESIDENT else spare // 2

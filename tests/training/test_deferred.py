@@ -48,7 +48,9 @@ def policy(logits):
 def smoothed(logits):
     from transformers.trainer_pt_utils import LabelSmoother
 
-    return LabelSmoother(0.1)({"logits": logits}, LABELS.masked_fill(~MASK, -100), shift_labels=True)
+    return LabelSmoother(0.1)(
+        {"logits": logits}, LABELS.masked_fill(~MASK, -100), shift_labels=True
+    )
 
 
 ROWWISE = {
@@ -61,7 +63,9 @@ ROWWISE = {
         x.transpose(1, 2), LABELS, CLASS_WEIGHTS, label_smoothing=0.1
     ),
     "masked rows": lambda x: functional.cross_entropy(x[MASK], LABELS[MASK]),
-    "indexed": lambda x: x.flatten(0, 1).log_softmax(1)[torch.arange(LABELS.numel()), LABELS.flatten()].sum(),
+    "indexed": lambda x: (
+        x.flatten(0, 1).log_softmax(1)[torch.arange(LABELS.numel()), LABELS.flatten()].sum()
+    ),
     "fewer words": lambda x: (x[..., :900].amax(-1) - x[..., 3]).square().mean(),
     "by text": lambda x: x.tanh().mean((1, 2)).square().sum(),
     "top": lambda x: x.topk(3).values.sum() * (x.argmax(-1) != LABELS).float().mean(),
@@ -179,7 +183,10 @@ READS = {
 @pytest.mark.parametrize("name", READS)
 def test_logits_read_after_the_update_are_those_of_the_call(name):
     model = model_of()
-    expected, optimizer = READS[name](model(TOKENS)), torch.optim.AdamW(model.parameters(), 1, fused=True)
+    expected, optimizer = (
+        READS[name](model(TOKENS)),
+        torch.optim.AdamW(model.parameters(), 1, fused=True),
+    )
     logits = planner.compile(model, "1GiB", split=True, **CHEAP)(TOKENS)
     logits.logsumexp(-1).mean().backward()
     optimizer.step()

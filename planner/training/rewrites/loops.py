@@ -137,12 +137,20 @@ def in_parts(tensors: list[Tensor], sizes: list[int], key: str) -> list[Tensor]:
     body, total = bodies[key], sizes[0]
     most, totals = part_rows(total, getattr(_chosen, "parts", 1)), list[Tensor]()
     tensors = [tensor.detach() for tensor in tensors]
-    for start in range(0, total, most):
+    start = 0
+    while start < total:
         count = min(most, total - start)
-        values = body.paired(body.run(*body.part(tensors, total, start, count), *sizes, count))
+        try:
+            values = body.paired(body.run(*body.part(tensors, total, start, count), *sizes, count))
+        except torch.OutOfMemoryError:
+            if not start or count < 2 * _ALIGNED_ROWS:
+                raise
+            most = count // 2  # the sums have taken the gap that the first part had
+            continue
         totals = totals or [_total(result, value, total, count) for result, value in values]
         _collect(values, totals, total, start, count)
         del values
+        start += count
     for at, result in enumerate(body.results):
         totals[at] = totals[at].to(result.dtype)
     return totals

@@ -190,8 +190,8 @@ class Caller:
         if step and step.is_open and not is_nested:
             step.call_begins()
             return step
-        if step and not step.in_backward:
-            step.depart()  # whatever is left of it is then held like any other tensor
+        if step and not is_nested:
+            step.abandon()
         with eager.without_torch_function(), eager.unwatched():
             held = self.session.residents() if is_nested else self.session.begin(arguments)
         step = Step(self.session, held)

@@ -168,7 +168,7 @@ class Session:
         self.streamer.take(self.modules, device)
         for weight in self.streamer.hosted.values():
             self.inventory.move_state(weight, lambda t: self.streamer.sent(t) if t.is_cuda else t)
-        self._kept, self.spare = [], None
+        self._kept, self.spare, self.expected = [], None, {}
 
     def _place_weights(self, input_size: int) -> None:
         if not self._is_settled:
@@ -198,6 +198,7 @@ class Session:
             self.streamer.keep(weight)
             inventory.move_state(weight, lambda t: t.to(self.device))
             self._kept.append(weight)
+            self.expected = {}  # those plans count it as fetched
         self.spare = None
 
     def weight_of(self, tensor: Tensor) -> tuple[Weight, bool]:

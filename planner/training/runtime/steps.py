@@ -217,6 +217,12 @@ class Step:
             if self.in_backward:
                 self._is_tight = True
 
+    def abandon(self) -> None:
+        """A new step begins. What is left of this one, as after an exception, is merely held."""
+        self.depart()
+        self.in_backward = False
+        self.session.streamer.release()
+
     def living(self) -> list[Run]:
         return [run for reference in self.runs if (run := reference())]
 
