@@ -70,23 +70,24 @@ std::vector<Timetable> JointSearch::search(const RematGoal& goal, Column start) 
     stream(order, {}, false);
   }
 
-  if (moves_sources && only_streaming_can_fit(setting_, answers, goal.budget)) return answers;
-
-  AnnealedSearch* on_device = nullptr;
+  AnnealedSearch *reordered = nullptr, *on_device = nullptr;
   if (techniques_.reorder && !deadline.passed()) {
-    auto& reordered = add<AnnealedSearch>(Shares{.reorder = 1});
-    answers.push_back(reordered.reorder(with_time(recompute ? 0.2 : 0.8), eager));
+    reordered = &add<AnnealedSearch>(Shares{.reorder = 1});
+    answers.push_back(reordered->reorder(with_time(recompute ? 0.2 : 0.8), eager));
     if (const auto order = answers.back().schedule; order != recorded && order != eager) {
       stream(order, {}, false);
       if (moves_sources) stream(order, techniques_.sources, false);
     }
-    if (recompute && !deadline.passed()) {
-      on_device = &add<AnnealedSearch>(Shares{.recompute = 1, .reorder = 1});
-      answers.push_back(
-          on_device->reorder_and_recompute(with_time(link ? 0.3 : 1), start, reordered));
-    }
   }
-  if (!link || !recompute || deadline.passed()) return answers;
+  if (!recompute || (moves_sources && only_streaming_can_fit(setting_, answers, goal.budget)))
+    return answers;
+
+  if (reordered && !deadline.passed()) {
+    on_device = &add<AnnealedSearch>(Shares{.recompute = 1, .reorder = 1});
+    answers.push_back(
+        on_device->reorder_and_recompute(with_time(link ? 0.3 : 1), start, *reordered));
+  }
+  if (!link || deadline.passed()) return answers;
   auto& in_order = add<AnnealedSearch>(Shares{.recompute = 1, .offload = 1});
   if (!in_order.offloads()) return answers;
   answers.push_back(in_order.recompute_and_offload(with_time(on_device ? 0.6 : 1), start));

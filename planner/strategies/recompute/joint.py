@@ -1,8 +1,9 @@
 """One search over order, recomputation and transfers. docs/joint.md describes the method."""
 
+import math
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -22,6 +23,9 @@ from planner.strategies.strategy import Planned, Request, Strategy
 
 _ADJUSTMENTS = 8
 _NEAR_MISS, _LOWER_BUDGETS = 1.05, (0.96, 0.92)  # in times the budget
+# An answer that is adjusted to pack can by luck get cheaper, so it is packed if it would win with
+# this share of its added time. The share goes by the number of operators, as packing's cost does.
+_HOPES = ((300, 0.0), (20_000, 0.95), (math.inf, 1.0))
 _REMAT_DONE, _SEARCH_DONE = 0.4, 0.8  # as shares of a time limit
 
 
@@ -95,9 +99,12 @@ def _search(deadline: Deadline, options: JointOptions, start: Planned) -> Planne
     found = scheduler.search(budget, start.plan.schedule, options.effort, seconds, options.seed)
     answers = list(map(_Answer._make, found))
 
-    def promise(answer: _Answer) -> tuple[int, int]:
-        return max(answer.live_bytes, budget), request.trace.cost + answer.added_time
+    hope = next(share for ops, share in _HOPES if len(request.trace.ops) <= ops)
 
+    def promise(answer: _Answer, share: float = 1) -> tuple[int, int]:
+        return max(answer.live_bytes, budget), request.trace.cost + int(share * answer.added_time)
+
+    @cache
     def within(index: int, limit: int) -> Schedule:
         if limit == budget:
             return answers[index].schedule(request)
@@ -111,8 +118,10 @@ def _search(deadline: Deadline, options: JointOptions, start: Planned) -> Planne
         enumerate(answers),
         key=lambda pair: (promise(pair[1]), len(pair[1].on_host), len(pair[1].transfers)),
     ):
-        if promise(answer) >= standard or (deadline.passed and best is not start):
+        if deadline.passed and best is not start:
             break
+        if promise(answer, hope) >= standard or within(index, budget).same_as(best.plan.unplaced):
+            continue
         with suppress(NotApplicableError):  # its schedule made two fixed offsets clash
             planned = fit(deadline.until(), partial(within, index), 1 + _ADJUSTMENTS)
             if (reached := standing(request, planned)) < standard:
