@@ -28,4 +28,5 @@ CPU_FORMS = {
     "cudnn_batch_norm": _batch_norm,
     "cudnn_batch_norm_backward": _batch_norm_backward,
     "_fused_rms_norm_backward": _rms_norm_backward,
+    "histc": lambda x, *rest: aten.histc(x.float(), *rest),  # a CPU counts no integers
 }

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from planner.core.units import round_up
-from planner.pytorch_internals.compiler import Backend
+from planner.pytorch_internals.compiler import Backend, with_own_cache
 from planner.pytorch_internals.eager import dispatcher_restored, without_modes
 
 _ALIGNED_ROWS = 8
@@ -46,7 +46,11 @@ class Body:
     @cached_property
     def function(self) -> Callable[..., Any]:
         forward: Callable[..., Any] = self.module.forward
-        return torch.compile(forward, backend=self.backend) if self.backend else forward
+
+        def part(*arguments: Any) -> Any:  # Dynamo passes over a frame that FX itself generated
+            return forward(*arguments)
+
+        return torch.compile(with_own_cache(part), backend=self.backend) if self.backend else forward
 
     def part(self, tensors: Sequence[Tensor], total: int, start: int, count: int) -> list[Tensor]:
         return [

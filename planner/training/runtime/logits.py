@@ -79,9 +79,9 @@ class Heads(TorchFunctionMode):
 
 
 def loss_bytes(backend: compiler.Backend, elements: int, dtype: torch.dtype) -> int:
-    """What `torch.compile` holds for a loss: Inductor keeps the logits and makes their gradient."""
+    """What `torch.compile` holds for a loss: Inductor writes the gradient over the logits."""
     return elements * (
-        2 * dtype.itemsize if compiler.is_inductor(backend) else 4 * COMPILED_LOSS_COPIES
+        dtype.itemsize if compiler.is_inductor(backend) else 4 * COMPILED_LOSS_COPIES
     )
 
 
@@ -142,7 +142,10 @@ def _compiled(module: GraphModule, backend: Backend, trained: tuple[int, ...] | 
         value, pull_back = torch.func.vjp(of_trained, *[operands[at] for at in trained or ()])[:2]
         return [value, *pull_back(torch.ones(value.shape, dtype=value.dtype, device=value.device))]
 
-    function = forward if trained is None else compiler.with_own_cache(with_gradients)
+    def plainly(*operands: Tensor) -> Any:
+        return forward(*operands)
+
+    function = compiler.with_own_cache(plainly if trained is None else with_gradients)
     return torch.compile(function, backend=backend)
 
 
