@@ -10,6 +10,8 @@ constexpr i64 kDrawWork = 40;
 // A pass over the whole schedule is followed by this many times its work in moves. Otherwise, on a
 // long trace, the rounds would consist of nothing else.
 constexpr i64 kWorkBetweenChores = 8;
+// Past this many operators such a pass misses the cache, and takes longer than its count says.
+constexpr int kOpsInCache = 20'000;
 // Outputs. Looking at all of them, for each one that is touched, would take their square.
 constexpr std::size_t kWidestTidied = 64;
 
@@ -66,7 +68,8 @@ void JointMoves::now_and_then(i64& due, auto chore) {
   const i64 began = timeline_.work;
   if (began < due) return;
   chore();
-  due = timeline_.work + kWorkBetweenChores * (timeline_.work - began);
+  due = timeline_.work +
+        kWorkBetweenChores * (1 + graph_.finish() / kOpsInCache) * (timeline_.work - began);
 }
 
 void JointMoves::aim_at(int run) {

@@ -23,9 +23,11 @@ from planner.strategies.strategy import Planned, Request, Strategy
 
 _ADJUSTMENTS = 8
 _NEAR_MISS, _LOWER_BUDGETS = 1.05, (0.96, 0.92)  # in times the budget
+# Transfers fill the budget at most steps. On a long trace that seldom packs, and trying is slow.
+_LONG_TRACE, _ROOM_TO_PACK = 20_000, 0.9995
 # An answer that is adjusted to pack can by luck get cheaper, so it is packed if it would win with
 # this share of its added time. The share goes by the number of operators, as packing's cost does.
-_HOPES = ((300, 0.0), (20_000, 0.95), (math.inf, 1.0))
+_HOPES = ((300, 0.0), (_LONG_TRACE, 0.95), (math.inf, 1.0))
 _REMAT_DONE, _SEARCH_DONE = 0.4, 0.8  # as shares of a time limit
 
 
@@ -99,6 +101,7 @@ def _search(deadline: Deadline, options: JointOptions, start: Planned) -> Planne
     found = scheduler.search(budget, start.plan.schedule, options.effort, seconds, options.seed)
     answers = list(map(_Answer._make, found))
 
+    leaves_room = request.budget_on == "arena" and len(request.trace.ops) > _LONG_TRACE
     hope = next(share for ops, share in _HOPES if len(request.trace.ops) <= ops)
 
     def promise(answer: _Answer, share: float = 1) -> tuple[int, int]:
@@ -107,7 +110,9 @@ def _search(deadline: Deadline, options: JointOptions, start: Planned) -> Planne
     @cache
     def within(index: int, limit: int) -> Schedule:
         if limit == budget:
-            return answers[index].schedule(request)
+            if not (leaves_room and len(answers[index].transfers)):
+                return answers[index].schedule(request)
+            limit = int(_ROOM_TO_PACK * budget)
         seconds, seed = deadline.seconds_until() or 0, options.seed + limit
         answer = _Answer(*scheduler.adjust(index, limit, options.effort, seconds, seed))
         return answer.schedule(request)
