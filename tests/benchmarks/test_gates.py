@@ -81,7 +81,7 @@ WORK = {
     ),
     "joint, streaming": (
         planning("joint:effort=0.1", training_with_weights, 250, "10%", link="2GB/s"),
-        150,
+        370,
     ),
     "the bound": (bounding, 110),
 }
