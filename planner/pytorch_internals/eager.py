@@ -35,7 +35,9 @@ class EagerMode(_python_dispatch.TorchDispatchMode):  # type: ignore[no-untyped-
 
 
 def is_watched() -> bool:
-    return any(isinstance(m, EagerMode) for m in _python_dispatch._get_current_dispatch_mode_stack())
+    return any(
+        isinstance(m, EagerMode) for m in _python_dispatch._get_current_dispatch_mode_stack()
+    )
 
 
 @contextmanager

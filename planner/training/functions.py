@@ -98,11 +98,11 @@ class Planner:
 
     @property
     def trace(self) -> Trace | None:
-        return outcome.solution.step.trace if (outcome := self.session.outcome) else None
+        return outcome.shown.step.trace if (outcome := self.session.outcome) else None
 
     @property
     def plan(self) -> Plan | None:
-        return outcome.solution.plan if (outcome := self.session.outcome) else None
+        return outcome.shown.plan if (outcome := self.session.outcome) else None
 
     @property
     def peak_bytes(self) -> int | None:
@@ -119,7 +119,7 @@ class Planner:
     @property
     def overhead(self) -> float | None:
         outcome = self.session.outcome
-        return max(outcome.solution.cost / max(outcome.plain[1], 1) - 1, 0) if outcome else None
+        return max(outcome.shown.cost / max(outcome.plain[1], 1) - 1, 0) if outcome else None
 
     @property
     def is_split(self) -> bool:

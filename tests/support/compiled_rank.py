@@ -1,39 +1,96 @@
-"""One of two processes that train a planned model together: MEETING_FILE RANK."""
+"""One of two processes that train together: python -m tests.support.compiled_rank CASE FILE RANK."""
 
+import os
 import sys
+import tempfile
 
 import pytest
 import torch
-from torch import distributed
+import torch.distributed as distributed
+import transformers
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import planner
-from tests.support.compiling import CHEAP, Stack, assert_keeps_to, rows, run
+from tests.support.compiling import CHEAP
+from tests.support.language_models import decoder, texts
+from tests.support.torch_memory import peak
 
-meeting, rank = sys.argv[1], int(sys.argv[2])
-distributed.init_process_group("gloo", f"file://{meeting}", rank=rank, world_size=2)
-batches, budget = [rows(1024), rows(900)], 3 * 2**20
 
-distributed._DEFAULT_FIRST_BUCKET_BYTES = 1024
-reference = Stack(dropout=0)
-gradients = [run(reference, reference, batch).numbers[1:] for batch in batches]
-expected = [(one + other) / 2 for one, other in zip(*gradients, strict=True)]
+def model_of(checkpointing=False):
+    model = decoder(layers=3, width=64, intermediate_size=256)
+    if checkpointing:
+        model.activation_checkpointing_enable()
+    return model
 
-for arrange in (
-    # Small buckets make Dynamo cut the graph, as it does a large model's.
-    lambda m: DistributedDataParallel(planner.compile(m, budget, **CHEAP), bucket_cap_mb=0.05),
-    lambda m: planner.compile(DistributedDataParallel(m), budget, **CHEAP),
-):
-    torch.compiler.reset()
-    model = Stack(dropout=0)
-    parallel = arrange(model)
-    for step in range(4):
-        measured = run(model, parallel, batches[rank])
-        torch.testing.assert_close(measured.numbers[1:], expected)
-        if step != 1:  # there DDP makes its buckets anew
-            assert_keeps_to(budget, measured)
 
-with pytest.raises(planner.InputError, match="FSDP2"):
-    planner.compile(fully_shard(Stack()), budget, **CHEAP)(batches[rank])
-distributed.destroy_process_group()
+def sharded(model):
+    for layer in model.model.layers:
+        fully_shard(layer)
+    return fully_shard(model)
+
+
+def whole(tensor):
+    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor.clone()
+
+
+def passes(model, lengths):
+    """The highest peak, with the weights, and the last gradients."""
+    local = (getattr(w, "to_local", w.detach)() for w in model.parameters())
+    held, peaks = sum(weight.nbytes for weight in local), []
+    for length in lengths:
+        model.zero_grad()
+        tokens = texts(4, length, seed=distributed.get_rank())
+        peaks.append(peak(lambda t=tokens: model(input_ids=t, labels=t).loss.backward()))
+    return held + max(peaks), [whole(weight.grad) for weight in model.parameters()]
+
+
+def check(wrap, rank):
+    """`wrap` takes a model, and a function that plans one. The ranks' batches differ."""
+    lengths = [128, 128, 128 - 48 * rank]
+    budget, expected = passes(wrap(model_of(True), lambda model: model), lengths)
+    highest, found = passes(
+        wrap(model_of(), lambda m: planner.compile(m, budget, **CHEAP)), lengths
+    )
+    assert highest <= budget, (highest, budget)
+    torch.testing.assert_close(found, expected, atol=1e-6, rtol=1e-4)
+
+    model = wrap(model_of(), lambda m: planner.compile(m, "1GiB" if rank else 1, **CHEAP))
+    with pytest.raises(planner.BudgetError, match="another rank" if rank else "Every rank can"):
+        passes(model, [32])
+
+
+def ddp(rank):
+    check(lambda model, plan: DistributedDataParallel(plan(model)), rank)
+
+
+def fsdp(rank):
+    check(lambda model, plan: plan(sharded(model)), rank)
+
+
+def fsdp_under_trainer(rank):
+    data = [{"input_ids": text, "labels": text} for text in texts(16, 64)]
+
+    def trained(plan):
+        model = plan(sharded(model_of()))
+        with tempfile.TemporaryDirectory() as folder:
+            settings = transformers.TrainingArguments(
+                folder, max_steps=2, per_device_train_batch_size=4, use_cpu=True, ddp_backend="gloo",
+                save_strategy="no", optim="sgd", learning_rate=0.1, disable_tqdm=True,
+            )  # fmt: skip
+            transformers.Trainer(model, settings, train_dataset=data).train()
+        return model, [whole(weight.detach()) for weight in model.parameters()]
+
+    _, expected = trained(lambda model: model)
+    model, found = trained(lambda model: planner.compile(model, "4MiB", **CHEAP))
+    torch.testing.assert_close(found, expected)
+    assert model.peak_bytes <= 4 * 2**20 < model.plain_peak_bytes
+
+
+if __name__ == "__main__":
+    case, meeting, rank = sys.argv[1:]
+    os.environ |= {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}
+    os.environ |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
+    distributed.init_process_group("gloo", f"file://{meeting}", rank=int(rank), world_size=2)
+    globals()[case](int(rank))
+    distributed.destroy_process_group()

@@ -1,4 +1,4 @@
-"""Generated models, with writes in place, several calls, accumulation and losses outside the call."""
+"""Generated models, with writes in place, several calls, accumulation and outside losses."""
 
 import os
 

@@ -61,7 +61,11 @@ def accumulating(model, optimizer, steps=range(3)):
 
 @pytest.mark.parametrize("fused", [False, True])
 def test_a_sixth_of_the_peak_ends_with_the_plain_weights(fused):
-    compare(accumulating, fused=fused)
+    planned = compare(accumulating, fused=fused)
+    assert planned.plan.version == 3 and "model.embed_tokens.weight.state" in planned.plan.on_host
+    figures = planner.verify(planned.trace, planned.plan)
+    assert figures.live_bytes <= planned.budget_bytes and figures.stall_cost > 0
+    planner.replay(planned.trace, planned.plan, backend="host")
 
 
 def test_no_copy_races_with_a_kernel():

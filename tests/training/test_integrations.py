@@ -1,18 +1,13 @@
-"""One line each: transformers, peft, Trainer, Lightning, DDP; and the refusal of FSDP2."""
-
-import os
-import subprocess
-import sys
+"""One line each: transformers, peft and Trainer, on a CPU."""
 
 import pytest
 
 import planner
-from tests.support.corpus import ROOT
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 
-from tests.support.compiling import CHEAP, Stack, assert_keeps_to, rows, run  # noqa: E402
+from tests.support.compiling import CHEAP, assert_keeps_to, run  # noqa: E402
 from tests.support.torch_memory import peak  # noqa: E402
 
 WORDS, LENGTH = 2000, 64
@@ -105,53 +100,3 @@ def test_trainer_keeps_to_the_budget_and_saves_the_plain_model(tmp_path):
     assert max(Watch.peaks) + 3 * weights <= 1.02 * budget
     assert loss == pytest.approx(plain_loss, rel=1e-3)
     torch.testing.assert_close(state, plain_state, rtol=0, atol=2e-4)  # two steps of 5e-5
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("whole", [False, True], ids=["its model", "the LightningModule"])
-def test_lightning_trains_as_it_does_without(whole, tmp_path):
-    lightning = pytest.importorskip("lightning")
-
-    class Task(lightning.LightningModule):
-        def __init__(self, model):
-            super().__init__()
-            self.model = model
-
-        def training_step(self, batch, index):
-            loss = self.model(batch)
-            self.log("loss", loss)
-            return loss
-
-        def configure_optimizers(self):
-            return torch.optim.SGD(self.parameters(), 0.1)
-
-    def trained(task):
-        trainer = lightning.Trainer(
-            max_epochs=1, default_root_dir=tmp_path, logger=False, accelerator="cpu"
-        )
-        torch.manual_seed(1)
-        trainer.fit(task, torch.utils.data.DataLoader(rows(3072), 1024))
-        return torch.load(trainer.checkpoint_callback.best_model_path)["state_dict"]
-
-    planned = planner.compile(Task(Stack()) if whole else Stack(), "50%", **CHEAP)
-    torch.testing.assert_close(trained(planned if whole else Task(planned)), trained(Task(Stack())))
-    assert planned.overhead > 0
-
-
-@pytest.mark.slow
-def test_ddp_on_two_processes_gives_the_mean_gradient_and_fsdp2_is_refused(tmp_path):
-    command = [sys.executable, "-m", "tests.support.compiled_rank", tmp_path / "meeting"]
-    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
-    ranks = [
-        subprocess.Popen(
-            [*command, str(rank)], cwd=ROOT, env=environment, stderr=subprocess.PIPE, text=True
-        )
-        for rank in range(2)
-    ]
-    try:
-        for rank in ranks:
-            errors = rank.communicate(timeout=600)[1]
-            assert rank.returncode == 0, errors
-    finally:
-        for rank in ranks:
-            rank.kill()

@@ -50,7 +50,9 @@ class Body:
         def part(*arguments: Any) -> Any:  # Dynamo passes over a frame that FX itself generated
             return forward(*arguments)
 
-        return torch.compile(with_own_cache(part), backend=self.backend) if self.backend else forward
+        return (
+            torch.compile(with_own_cache(part), backend=self.backend) if self.backend else forward
+        )
 
     def part(self, tensors: Sequence[Tensor], total: int, start: int, count: int) -> list[Tensor]:
         return [

@@ -154,8 +154,9 @@ class StepLog:
             if arg.requires_grad and program.backward:
                 weights.append((name, weight))
         self.weights.update(weight for _, weight in weights)
-        size = sum(weight.size for weight in set(fetched.values()))
-        self.entries.append(Entry(program, tuple(shared), tuple(weights), fetched_bytes=size))
+        self.entries.append(
+            Entry(program, tuple(shared), tuple(weights), fetched=frozenset(fetched.values()))
+        )
         self.eager.append(Eager())
         return list(fetched)
 

@@ -159,7 +159,11 @@ class Evaluator:
 
         def work(call: Call) -> list[Tensor]:
             module, leaves = function_of(expressions)
-            with eager.without_function_mode(Heads), call.inside_block(0, 0, False), call.watching():
+            with (
+                eager.without_function_mode(Heads),
+                call.inside_block(0, 0, False),
+                call.watching(),
+            ):
                 operands = values_of(leaves, self._caller.session.streamer.fetched, is_watched)
                 return self._run(call, module, operands, head, is_sum)
 

@@ -29,10 +29,10 @@ from planner.training.runtime.optimizer_needs import (
 )
 from planner.training.runtime.session import Session
 from planner.training.runtime.transfers import Copy
+from planner.training.step.record import SLICES_IN_FLIGHT
 from planner.training.tensors import UNSPLIT_REMAINDER, key_of, plain_tensors
 
 Member = tuple[dict[str, Any], Tensor]  # a parameter, with its group
-_IN_FLIGHT = 3  # slices: one arriving, one being stepped, and one leaving
 
 _sessions: weakref.WeakSet[Session] = weakref.WeakSet()
 _hooked: weakref.WeakSet[Optimizer] = weakref.WeakSet()
@@ -130,7 +130,7 @@ def _slices(session: Session, optimizer: Optimizer) -> list[list[Member]] | None
     ):
         return None
     slices: list[list[Member]] = [[]]
-    size, most = 0, free // (_IN_FLIGHT + 1 if is_streamed else 2)
+    size, most = 0, free // (SLICES_IN_FLIGHT + 1 if is_streamed else 2)
     for group, weight in members:
         if done.get(id(weight)) != _mark_of(weight):
             own = _bytes_of(session, optimizer, weight)

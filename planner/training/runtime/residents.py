@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 
 from planner.core.errors import InputError
 from planner.training.runtime.optimizer_needs import OptimizerLike, needs_of, update_of
-from planner.training.step.record import Residents
+from planner.training.step.record import Hosted, Residents
 from planner.training.tensors import block_bytes, bytes_on, plain_tensors
 
 _USABLE_SHARE = 0.95  # of a device's memory; the allocator loses the rest between its blocks
@@ -109,6 +109,7 @@ class Inventory:
     def __init__(self, optimizer: OptimizerLike | None) -> None:
         self.optimizer = optimizer
         self.names: dict[int, str] = {}
+        self._taken: set[str] = set()
         self._tensors: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         self._cached: tuple[Any, Residents] | None = None
 
@@ -129,7 +130,11 @@ class Inventory:
                 self._tensors[id(value)] = value
             else:
                 for name, weight in value.named_parameters() if id(value) not in self.names else ():
-                    self.names.setdefault(id(weight), name)
+                    if id(weight) not in self.names:  # two models may use the same names
+                        self.names[id(weight)] = name + f"#{len(self.names)}" * (
+                            name in self._taken
+                        )
+                        self._taken.add(name)
                 self.names |= dict.fromkeys(map(id, value.modules()), "")
 
     def state_of(self, weight: Tensor) -> list[Tensor]:
@@ -180,7 +185,6 @@ class Inventory:
             if id(tensor) in hosted or not isinstance(tensor, nn.Parameter):
                 continue
             name = self.names.get(id(tensor), f"weight{at}")
-            name += f"#{at}" * (name in weights)
             storages = frozenset(
                 part.untyped_storage().data_ptr() for part in plain_tensors([tensor])
             )
@@ -198,5 +202,10 @@ class Inventory:
             total += bytes_on(device, self.tensors + others)
         here = [w for w in trained if w.device == device or id(w) in hosted]
         update = update_of(self.optimizer, here, device, hosted)
-        moved = sum(self.training_bytes(weight, device) for weight in hosted.values())
+        moved = tuple(self._hosted(at, weight, device) for at, weight in enumerate(hosted.values()))
         return Residents(total, weights, gradients, state, accumulating, self.names, update, moved)
+
+    def _hosted(self, at: int, weight: Tensor, device: torch.device) -> Hosted:
+        size, trains = self.local_bytes(weight, device), weight.requires_grad
+        state = self.training_bytes(weight, device) - size * (1 + trains)
+        return Hosted(id(weight), self.names.get(id(weight), f"hosted{at}"), size, trains, state)

@@ -22,13 +22,14 @@ from planner.training.runtime.optimizer_needs import OptimizerLike
 from planner.training.runtime.pinned import PinnedPool, measured_link
 from planner.training.runtime.residents import Inventory, reachable
 from planner.training.runtime.weights import Streamer
+from planner.training.step.host_sources import with_host_sources
 from planner.training.step.plans import Link, Plans, Solution
 from planner.training.step.program import Program
 from planner.training.step.record import Record, Residents, Weight
 from planner.training.tensors import UNSPLIT_REMAINDER, allocated_bytes, block_bytes
 
 _MOST_RECORDS = 64
-_OVERSIZED_BLOCKS = 6  # for which a plan leaves room, where it can
+_OVERSIZED_BLOCKS, _MARGIN = 6, 0.02  # a plan leaves room for that many, up to that share
 _steps = count(1)
 
 
@@ -51,6 +52,14 @@ class Outcome:
             if found.needed <= free and not found.is_tight:
                 break
         return found
+
+    @cached_property
+    def shown(self) -> Solution:
+        """The same, with the copies of the weights that live on the host."""
+        if not (self.residents.hosted and self.plans.link):
+            return self.solution
+        free = self.budget - self.residents.total
+        return with_host_sources(self.solution, self.plans.link.speed, free)
 
     @property
     def peak_bytes(self) -> int:
@@ -256,7 +265,7 @@ class Session:
             total=held.total + grown,
             state=after.state,
             update=after.update,
-            host_bytes=after.host_bytes,
+            hosted=after.hosted,
         )
         programs = plans.record.programs
         self.outcome = self.outcome_of(
@@ -278,13 +287,14 @@ class Session:
         """A share is of the highest plain peak so far, so a short batch is not held to less."""
         return self.policy.budget.bytes_of(max(self.highest_plain, plain))
 
-    def margin(self, programs: Iterable[Program]) -> int:
+    def margin(self, programs: Iterable[Program], budget: int | None = None) -> int:
         """For blocks that are larger than was asked, and for small tensors that come and go."""
         if self.device.type == "cpu":
             return 0
         large = max((program.large_values for program in programs), default=0)
         small = 2**13 + 2**9 * len(self.inventory.names)
-        return small + min(large, _OVERSIZED_BLOCKS) * UNSPLIT_REMAINDER
+        oversized = min(large, _OVERSIZED_BLOCKS) * UNSPLIT_REMAINDER
+        return small + (oversized if budget is None else min(oversized, int(_MARGIN * budget)))
 
     def outcome_of(self, plans: Plans, held: Residents, plain: tuple[int, int] | None) -> Outcome:
         """`plain` is of a graph as it was before it was cut."""
@@ -292,8 +302,9 @@ class Session:
         size += held.total + held.host_bytes
         if plans.record.trains:
             self.highest_plain = max(self.highest_plain, size)
-        margin = self.margin(plans.record.programs) + self.shortfall
-        return Outcome(plans, held, self.budget_bytes(size), margin, (size, cost))
+        budget = self.budget_bytes(size)
+        margin = self.margin(plans.record.programs, budget) + self.shortfall
+        return Outcome(plans, held, budget, margin, (size, cost))
 
     def error(self, outcome: Outcome, carried: int, measured: int = 0) -> BudgetError:
         """`carried` is what a loop may still hold of this step when the next one starts."""

@@ -101,14 +101,10 @@ class Step:
             each = 0 if session.policy.link else own.activation_bytes
             lean = max(later, at_last + repeats * each)
             plain = max(later, at_last + repeats * (alone(own).kept_bytes + own.activation_bytes))
-        lean += (
-            now
-            + (0 if session.policy.link else self._checkpoints)
-            + session.margin([own] if own else [])
-        )
+        lean += now + (0 if session.policy.link else self._checkpoints)
         plain += now + self._kept + self._checkpoints
         budget = session.budget_bytes(plain + self.held.host_bytes + beside)
-        return Outlook(budget, lean, plain)
+        return Outlook(budget, lean + session.margin([own] if own else [], budget), plain)
 
     def has_room(self, size: int) -> bool:
         guard = self.guard

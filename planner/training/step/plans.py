@@ -144,7 +144,7 @@ class Plans:
                 entry._replace(
                     program=entry.program.plain or entry.program,
                     weights=tuple((n, w._replace(on_host=False)) for n, w in entry.weights),
-                    fetched_bytes=0,
+                    fetched=frozenset(),
                 )
                 for entry in self.record.entries
             )

@@ -6,9 +6,12 @@ them, which may be empty. Several calls before one backward pass are one step.
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import NamedTuple
 
 from planner.training.step.program import Program
+
+SLICES_IN_FLIGHT = 3  # of an update: one arriving, one being stepped, and one leaving
 
 
 class Weight(NamedTuple):
@@ -47,7 +50,11 @@ class Entry(NamedTuple):
     shared: tuple[tuple[str, int], ...] = ()  # which of its inputs and outputs are which storages
     weights: tuple[tuple[str, Weight], ...] = ()
     owned: frozenset[str] = frozenset()  # inputs that nobody else holds by the end of the calls
-    fetched_bytes: int = 0  # of the inputs that live on the host
+    fetched: frozenset[Weight] = frozenset()  # inputs that are there only while it runs
+
+    @property
+    def fetched_bytes(self) -> int:
+        return sum(weight.size for weight in self.fetched)
 
 
 @dataclass(frozen=True)
@@ -120,6 +127,16 @@ class Record:
         return all(their <= our + tolerance for our, their in zip(ours, theirs, strict=True))
 
 
+class Hosted(NamedTuple):
+    """A weight that lives on the host, as its gradient and its state do."""
+
+    identity: int
+    name: str
+    size: int
+    trains: bool
+    state: int
+
+
 class Update(NamedTuple):
     """What the optimizer's step takes on the device, beside its state."""
 
@@ -138,7 +155,11 @@ class Residents:
     accumulating: frozenset[int] = frozenset()  # the weights that have gradients, by identity
     names: dict[int, str] = field(default_factory=dict)
     update: Update = field(default_factory=Update)
-    host_bytes: int = 0  # the same things on the host
+    hosted: tuple[Hosted, ...] = ()
+
+    @cached_property
+    def host_bytes(self) -> int:
+        return sum(weight.size * (1 + weight.trains) + weight.state for weight in self.hosted)
 
     @property
     def other(self) -> int:
