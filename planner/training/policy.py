@@ -94,7 +94,7 @@ class Policy:
     def streams_weights(self, budget: int | None, resident_bytes: int, on_device: bool) -> bool:
         """`resident_bytes` are the weights, their gradients and the optimizer's state.
 
-        A first step shows what the activations need. `weights_to_keep` then has its say.
+        A first step shows what the activations need. `bytes_to_keep` then has its say.
         """
         if self.link is None:
             return False
@@ -102,6 +102,10 @@ class Policy:
             return not on_device
         return resident_bytes > budget * (_BARELY_RESIDENT if on_device else _SURELY_RESIDENT)
 
-    def bytes_to_keep(self, spare: int, resident_bytes: int) -> int:
-        """Of streamed weights, given the bytes that a lean step leaves unused."""
-        return resident_bytes if resident_bytes <= spare * _BARELY_RESIDENT else spare // 2
+    def bytes_to_keep(self, spare: int, resident_bytes: int, all_fit: bool = False) -> int:
+        """Of streamed weights, given the bytes that a lean step leaves unused.
+
+        `all_fit` is for a step that is known to fit with every weight on the device.
+        """
+        fits = all_fit or resident_bytes <= spare * _BARELY_RESIDENT
+        return resident_bytes if fits else spare // 2

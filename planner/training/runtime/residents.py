@@ -203,7 +203,9 @@ class Inventory:
         here = [w for w in trained if w.device == device or id(w) in hosted]
         update = update_of(self.optimizer, here, device, hosted)
         moved = tuple(self._hosted(at, weight, device) for at, weight in enumerate(hosted.values()))
-        return Residents(total, weights, gradients, state, accumulating, self.names, update, moved)
+        return Residents(
+            total, weights, gradients, state, accumulating, self.names, to_come, update, moved
+        )
 
     def _hosted(self, at: int, weight: Tensor, device: torch.device) -> Hosted:
         size, trains = self.local_bytes(weight, device), weight.requires_grad

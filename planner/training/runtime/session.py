@@ -25,7 +25,7 @@ from planner.training.runtime.weights import Streamer
 from planner.training.step.host_sources import with_host_sources
 from planner.training.step.plans import Link, Plans, Solution
 from planner.training.step.program import Program
-from planner.training.step.record import Record, Residents, Weight
+from planner.training.step.record import Record, Residents, Update, Weight
 from planner.training.tensors import UNSPLIT_REMAINDER, allocated_bytes, block_bytes
 
 _MOST_RECORDS = 64
@@ -200,7 +200,7 @@ class Session:
         """Trained weights travel most for their size, so they come first, smallest first."""
         hosted, inventory = list(self.streamer.hosted.values()), self.inventory
         sizes = {id(weight): inventory.training_bytes(weight, self.device) for weight in hosted}
-        room = self.policy.bytes_to_keep(spare, sum(sizes.values()))
+        room = self.policy.bytes_to_keep(spare, sum(sizes.values()), self._fits_with_all_kept())
         for weight in sorted(hosted, key=lambda w: (not w.requires_grad, sizes[id(w)])):
             if (room := room - sizes[id(weight)]) < 0:
                 break
@@ -209,6 +209,16 @@ class Session:
             self._kept.append(weight)
             self.expected = {}  # those plans count it as fetched
         self.spare = None
+
+    def _fits_with_all_kept(self) -> bool:
+        assert self.outcome
+        held, record = self.outcome.residents, self.outcome.plans.record.with_weights_kept()
+        gradients = sum(
+            w.size for w in held.hosted if w.trains and w.identity not in held.accumulating
+        )
+        free = self.outcome.budget - self.outcome.margin - held.total - held.host_bytes + gradients
+        found = self.plans_for(record).lean(replace(held, hosted=(), update=Update()), free)
+        return found.needed <= free and not found.is_tight
 
     def weight_of(self, tensor: Tensor) -> tuple[Weight, bool]:
         """The weight that a tensor from before the step is, and whether it is only fetched."""
@@ -263,6 +273,7 @@ class Session:
         held = replace(
             held,
             total=held.total + grown,
+            to_come=after.to_come,
             state=after.state,
             update=after.update,
             hosted=after.hosted,
@@ -272,7 +283,7 @@ class Session:
             plans, held, self.plains.get(programs[0]) if programs else None
         )
         free = self.outcome.budget - held.total
-        if plans.lean(held, free, "least").needed > free:
+        if grown > 0 and plans.lean(held, free, "least").needed > free:
             raise self.error(self.outcome, 0)
 
     def plans_for(self, record: Record) -> Plans:

@@ -30,6 +30,7 @@ from planner.training.step.script import Script
 from planner.training.tensors import UNSPLIT_REMAINDER, bytes_on, key_of, plain_tensors
 
 _TOLERANCE = 0.002  # of the budget, by which eager code may exceed what was planned for
+_NEAR = 0.05  # of the budget
 _OVERSIZED_BYTES = 4 * UNSPLIT_REMAINDER
 _UNSEEN_LOSS_COPIES = 4  # of a result, for a loss outside the call, where there are no counters
 
@@ -323,7 +324,13 @@ class Step:
         ):
             return None  # a share is of training's peak, which is yet to be seen
         free = outcome.budget - self.held.total
-        if outcome.plans.lean(self.held, free, "least").needed > free:
+        excess = outcome.plans.lean(self.held, free, "least").needed - free
+        # A trace errs on the high side, so in a near miss the allocator's own figure decides.
+        is_near = self.guard.is_active and excess <= _NEAR * outcome.budget
+        is_seen_to_fit = (
+            is_near and self.guard.counters()["peak"] + self.held.to_come <= outcome.budget
+        )
+        if excess > 0 and not (is_seen_to_fit and self.held.update.least <= free // 2):
             return self.session.error(outcome, self._carried, self._measured_peak())
         return self._overrun(outcome)
 

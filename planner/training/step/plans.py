@@ -140,15 +140,8 @@ class Plans:
     def plain(self, residents: Residents) -> tuple[int, int]:
         """The bytes beyond the residents, and the nanoseconds, under `torch.compile`."""
         if (key := (residents.accumulating, residents.update)) not in self._plain:
-            entries = (
-                entry._replace(
-                    program=entry.program.plain or entry.program,
-                    weights=tuple((n, w._replace(on_host=False)) for n, w in entry.weights),
-                    fetched=frozenset(),
-                )
-                for entry in self.record.entries
-            )
-            record = replace(self.record, entries=tuple(entries))
+            record = self.record.with_programs(p.plain or p for p in self.record.programs)
+            record = record.with_weights_kept() if residents.hosted else record
             trace = trace_step(record, residents, "plain").trace
             self._plain[key] = trace.live_bytes - trace.external_bytes(1), trace.cost
         return self._plain[key]

@@ -105,6 +105,21 @@ class Record:
         )
         return is_within and other.loss_bytes <= self.loss_bytes + tolerance
 
+    def with_weights_kept(self) -> "Record":
+        """The same step, had no weight lived on the host."""
+
+        def kept(weight: Weight) -> Weight:
+            return weight._replace(on_host=False)
+
+        entries = (
+            entry._replace(
+                weights=tuple((n, kept(w)) for n, w in entry.weights), fetched=frozenset()
+            )
+            for entry in self.entries
+        )
+        eager = (part._replace(weights=frozenset(map(kept, part.weights))) for part in self.eager)
+        return replace(self, entries=tuple(entries), eager=tuple(eager))
+
     def with_programs(self, programs: Iterable[Program]) -> "Record":
         pairs = zip(self.entries, programs, strict=True)
         return replace(self, entries=tuple(entry._replace(program=new) for entry, new in pairs))
@@ -154,6 +169,7 @@ class Residents:
     state: dict[str, int] = field(default_factory=dict)
     accumulating: frozenset[int] = frozenset()  # the weights that have gradients, by identity
     names: dict[int, str] = field(default_factory=dict)
+    to_come: int = 0  # the share of the total that is state which does not exist yet
     update: Update = field(default_factory=Update)
     hosted: tuple[Hosted, ...] = ()
 

@@ -8,7 +8,7 @@ from planner.core.records import BufferRecord, OpRecord, tabulate
 from planner.core.trace import Trace
 from planner.pytorch_internals.compiler import FREES_TANGENTS
 from planner.training.step.program import Kernel, Program
-from planner.training.step.record import Record, Residents, Weight
+from planner.training.step.record import Eager, Record, Residents, Weight
 
 # How much room eager code gets where it has yet to be measured. With "plain" it is the least, and
 # the step is as `torch.compile` runs it, whose caller keeps no result through the backward pass.
@@ -74,7 +74,9 @@ class _Builder:
                 self._ops[-1].outputs = [self._add_value(*own, "forward") for own in taken[segment]]
             self._forward[segment] = first, len(self._ops) - 1
         turn = len(self._ops)
-        self._hold("loss", record.loss_bytes, "workspace", turn, turn)
+        # What code outside the calls takes is gone before their own backward pass takes its share.
+        outside = record.loss_bytes - self._backward_need(record.eager[-1])
+        self._hold("loss", outside, "workspace", turn, turn)
         if self._reading == "plain":
             self._hold("logits", record.plain_logits_bytes, "activation", turn, turn)
         for segment in reversed(segments):
@@ -187,8 +189,12 @@ class _Builder:
             self._hold(f"eager{segment}", eager.peak - size, "workspace", op, op)
             back = self._backward[segment][0]
             self._hold(f"eager{segment}.outside", eager.unwatched, "activation", op, None)
-            need = eager.backward_most if self._reading == "most" else eager.backward_least
-            self._hold(f"eager{segment}.backward", need, "workspace", back, back)
+            self._hold(
+                f"eager{segment}.backward", self._backward_need(eager), "workspace", back, back
+            )
+
+    def _backward_need(self, eager: Eager) -> int:
+        return eager.backward_most if self._reading == "most" else eager.backward_least
 
     def _hold_gradients(self) -> None:
         """What each backward pass returns, from the eager code that follows it."""
