@@ -17,6 +17,7 @@ PAGES = [
     *sorted(ROOT.glob("*.md")),
     *sorted(ROOT.glob("docs/*.md")),
     *sorted(ROOT.glob("analysis/*.md")),
+    ROOT / "traces/README.md",
 ]
 COMMAND = re.compile(r"^(?:planner |python -m planner[ .])(.*)", re.MULTILINE)
 

@@ -1,4 +1,4 @@
-// MegEngine's static eviction pass. docs/strategies.md says where this departs from it.
+// MegEngine's static eviction pass. docs/algorithms.md says where this departs from it.
 #pragma once
 
 #include <vector>

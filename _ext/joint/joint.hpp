@@ -1,4 +1,4 @@
-// The searches over order, recomputation and transfers. docs/joint.md describes the method.
+// The searches over order, recomputation and transfers. docs/algorithms.md describes the method.
 //
 // Each search uses some of the techniques, and gives the same answer whichever others are allowed.
 // All that are allowed run, so allowing one more technique only adds answers.

@@ -1,4 +1,4 @@
-// Our own packer. docs/packing.md describes the method.
+// Our own packer. docs/algorithms.md describes the method.
 #pragma once
 
 #include <vector>

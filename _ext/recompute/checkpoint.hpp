@@ -1,4 +1,4 @@
-// Segment checkpointing (Chen et al., 2016). docs/recomputation.md states the rule.
+// Segment checkpointing (Chen et al., 2016). docs/algorithms.md states the rule.
 #pragma once
 
 #include "recompute/storage_graph.hpp"

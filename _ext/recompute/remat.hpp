@@ -1,4 +1,4 @@
-// Our own recompute planner. docs/recomputation.md describes the method.
+// Our own recompute planner. docs/algorithms.md describes the method.
 #pragma once
 
 #include <vector>

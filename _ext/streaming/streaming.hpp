@@ -1,5 +1,5 @@
 // Transfers for a schedule that is chosen first. Unlike the annealing, this follows the true clock,
-// so it serves where the link decides the step's time. docs/joint.md describes the method.
+// so it serves where the link decides the step's time. docs/algorithms.md describes the method.
 #pragma once
 
 #include <memory>

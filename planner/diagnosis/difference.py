@@ -1,4 +1,4 @@
-"""Why the peak differs between two recordings. docs/diff.md describes each field."""
+"""Why the peak differs between two recordings. docs/out-of-memory.md lists the fields."""
 
 import re
 from collections import Counter, defaultdict

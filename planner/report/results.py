@@ -1,4 +1,4 @@
-"""The outcome of a comparison. docs/report.md describes each field."""
+"""The outcome of a comparison. docs/compare.md describes each field."""
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, fields

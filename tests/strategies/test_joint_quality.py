@@ -1,4 +1,4 @@
-"""The figures in docs/joint.md. With -s, the slow tests print that page's rows."""
+"""The figures in docs/results.md. With -s, the slow tests print that page's rows."""
 
 from statistics import mean
 

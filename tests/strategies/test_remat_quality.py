@@ -1,4 +1,4 @@
-"""The figures in docs/recomputation.md. With -s, the slow test prints that page's table."""
+"""The figures in docs/results.md. With -s, the slow test prints that page's table."""
 
 from functools import cache
 from statistics import mean

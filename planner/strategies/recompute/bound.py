@@ -1,7 +1,7 @@
 """A lower bound on the cost of recomputation, by linear programming.
 
 At one operator, each earlier storage is held (k), or its producer runs again later (r), wherever
-something needs it (n). docs/recomputation.md states the program.
+something needs it (n). docs/algorithms.md states the program.
 """
 
 from concurrent.futures import ThreadPoolExecutor, wait

@@ -1,4 +1,4 @@
-"""One search over order, recomputation and transfers. docs/joint.md describes the method."""
+"""One search over order, recomputation and transfers. docs/algorithms.md describes the method."""
 
 import math
 from contextlib import suppress
