@@ -19,5 +19,5 @@ model = planner.compile(model, budget="2GiB", optimizer=torch.optim.AdamW)
 steps = int(sys.argv[1]) if sys.argv[1:] else 50
 settings = TrainingArguments("fine-tuned", per_device_train_batch_size=8, max_steps=steps)
 Trainer(model, settings, train_dataset=data).train()
-print(f"peak {model.peak_bytes / 2**30:.2f} GiB, of {model.plain_peak_bytes / 2**30:.2f} GiB")
+print(f"planned peak {model.peak_bytes / 2**30:.2f} GiB")
 print(f"estimated overhead {model.overhead:.1%}")

@@ -29,9 +29,14 @@ class EagerMode(_python_dispatch.TorchDispatchMode):  # type: ignore[no-untyped-
         return True
 
     def watch_node(self) -> None:
-        """For a node's pre-hook. Autograd restores the stack of modes after each node."""
+        """For a node's pre-hook. After an exception, autograd itself restores the stack of modes."""
         if self not in _python_dispatch._get_current_dispatch_mode_stack():
             _python_dispatch._push_mode(self)
+
+    def leave_node(self) -> None:
+        """For its hook. Under a mode, autograd would add up its gradients into new memory."""
+        if _python_dispatch._get_current_dispatch_mode() is self:
+            _python_dispatch._pop_mode()
 
 
 def is_watched() -> bool:

@@ -88,7 +88,8 @@ class _Block:
         streamer = self.blocks.caller.session.streamer
         with ExitStack() as stack:
             if streamer.hosted:
-                call.step.settle()
+                with eager.running_kernels():
+                    call.step.settle()
                 stack.enter_context(streamer.block(self.modules, self.following))
             if not call.is_compiled or any(isinstance(arg, Deferred) for arg in args):
                 return self.__wrapped__(*args, **kwargs)

@@ -71,9 +71,13 @@ class Policy:
         is_large = logits_bytes >= _LARGE_LOGITS * whole
         return is_large and whole > outlook.budget and overhead() > _DEAR_OVERHEAD
 
-    def splits_loss(self, outlook: Outlook, held_bytes: int) -> bool:
-        """For a loss that is one number, whose gradients come with it at no further cost."""
-        return bool(self.split) or outlook.plain + held_bytes > outlook.budget
+    def splits_loss(self, outlook: Outlook, held_bytes: int, sums_bytes: int = 0) -> bool:
+        """For a loss that is one number, whose gradients come with it at no further cost.
+
+        Its parts need sums in float32, which may be larger than the logits that they save.
+        """
+        pays = held_bytes > sums_bytes and outlook.plain + held_bytes > outlook.budget
+        return bool(self.split) or pays
 
     @property
     def may_split(self) -> bool:
@@ -108,4 +112,4 @@ class Policy:
         `all_fit` is for a step that is known to fit with every weight on the device.
         """
         fits = all_fit or resident_bytes <= spare * _BARELY_RESIDENT
-        return resident_bytes if fits else spare // 2
+        return resident_bytes if fits else int(spare * _BARELY_RESIDENT)

@@ -99,7 +99,7 @@ def loop_costs(
 def loop_probes(
     costs: LoopCosts, tensors: list[torch.Tensor], sizes: list[int], key: str
 ) -> list[Probe]:
-    """Fusion saves most of what was counted. Where that decides how small parts get, it is measured."""
+    """Fusion saves most of what was counted. Where the parts depend on it, it is measured."""
     body = loops.bodies[key]
     if not body.backend or costs.rows < 2 * PROBED_ROWS:
         return []
@@ -107,6 +107,9 @@ def loop_probes(
         return []
 
     def run(arguments: list[Any]) -> None:
+        given, count = arguments[: len(tensors)], arguments[-1]
+        # After a second size, Dynamo compiles the code that serves all sizes, as later parts get.
+        body.run(*body.part(given, count, 0, count // 2), *sizes, count // 2)
         body.run(*arguments)
 
     part = body.part(tensors, costs.rows, 0, PROBED_ROWS)

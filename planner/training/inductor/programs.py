@@ -1,7 +1,7 @@
 """Builds a graph's program, in which a repeated kernel computes what its first run did."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from textwrap import indent
 from typing import Any
@@ -20,8 +20,13 @@ _SMALL_BYTES = 2**13  # for a loop's scalars, each of which takes a whole block
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
-def build_program(compiled: Compiled, args: Sequence[Any], device: torch.device) -> Program:
-    """Its workspaces are estimates. It allocates nothing."""
+def build_program(
+    compiled: Compiled, args: Sequence[Any], device: torch.device, watched: Collection[int]
+) -> Program:
+    """Its workspaces are estimates, and it allocates nothing.
+
+    `watched` are the places of the inputs that are copied if the call is about to write them.
+    """
     reader = Reader(device)
     with fake_mode(), torch.no_grad():
         bound = [reader.new_input(_fake_at(arg, {})) for arg in args]
@@ -66,6 +71,7 @@ def build_program(compiled: Compiled, args: Sequence[Any], device: torch.device)
     trusted = {
         name for name, arg in zip(inputs, args, strict=True) if name in checked or _is_stable(arg)
     }
+    trusted.update(inputs[at] for at in watched)
     return _repeatable(recorded, reader, set(inputs) - trusted | recorded.written)
 
 

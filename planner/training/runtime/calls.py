@@ -123,7 +123,7 @@ class Call:
             for value in compiler.tree_leaves(result) + reachable(result)
             if isinstance(value, Tensor)
         ]
-        with eager.without_torch_function():
+        with eager.without_torch_function(), eager.running_kernels():
             has_custom_nodes = self._watch_backward(results)
             given = [value for value in reachable(self._arguments) if isinstance(value, Tensor)]
             error = step.call_ends(results, given, eager.backward_pass() is None)
@@ -142,7 +142,7 @@ class Call:
         """Says whether any of the eager nodes is an `autograd.Function` of the user's."""
         step, has_custom_nodes = self.step, False
         pending, seen = [tensor.grad_fn for tensor in results], set()
-        hooks: dict[int, Callable[..., None]] = {}
+        hooks: dict[int, tuple[Callable[..., None], ...]] = {}
         while pending:
             node = pending.pop()
             if (
@@ -158,20 +158,25 @@ class Call:
                 continue
             has_custom_nodes |= eager.is_custom_node(node)
             if (segment := step.segment_of(node)) not in hooks:
-                hooks[segment] = _backward_hook(step, segment)
-            node.register_prehook(hooks[segment])
+                hooks[segment] = _backward_hooks(step, segment)
+            node.register_prehook(hooks[segment][0])
+            node.register_hook(hooks[segment][1])
         return has_custom_nodes
 
 
-def _backward_hook(step: Step, segment: int) -> Callable[..., None]:
+def _backward_hooks(step: Step, segment: int) -> tuple[Callable[..., None], ...]:
     watcher = _Watcher(lambda: step, segment)
 
-    def hook(_: Any) -> None:
+    def before(*_: Any) -> None:
         step.backward_begins()
         watcher.watch_node()
 
-    never_compile(hook)
-    return hook
+    def after(*_: Any) -> None:
+        watcher.leave_node()
+
+    never_compile(before)
+    never_compile(after)
+    return before, after
 
 
 class Caller:

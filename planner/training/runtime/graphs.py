@@ -251,10 +251,14 @@ class _Passes:
         with collector_paused(), eager.without_modes():
             if choice.base is None:
                 sizes = [a.shape if isinstance(a, torch.Tensor) else a for a in args]
-                if (key := repr((session.device, sizes))) not in self._programs:
+                tensors = ((at, a) for at, a in enumerate(args) if isinstance(a, torch.Tensor))
+                watched = [at for at, tensor in tensors if step.log.is_shared(tensor)]
+                if (key := repr((session.device, sizes, watched))) not in self._programs:
                     if len(self._programs) >= _MOST_SIZES:
                         del self._programs[next(iter(self._programs))]
-                    self._programs[key] = build_program(self._compiled, args, session.device)
+                    self._programs[key] = build_program(
+                        self._compiled, args, session.device, watched
+                    )
                 choice.base = self._measured(call, self._programs[key], args)
             outlook = self._outlook(call, choice.unsplit or choice.base, args)
             if choice.form == "loops":

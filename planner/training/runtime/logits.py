@@ -79,9 +79,9 @@ class Heads(TorchFunctionMode):
 
 
 def loss_bytes(backend: compiler.Backend, elements: int, dtype: torch.dtype) -> int:
-    """What `torch.compile` holds for a loss: Inductor writes the gradient over the logits."""
+    """What `torch.compile` holds for a loss: Inductor keeps the logits and makes their gradient."""
     return elements * (
-        dtype.itemsize if compiler.is_inductor(backend) else 4 * COMPILED_LOSS_COPIES
+        2 * dtype.itemsize if compiler.is_inductor(backend) else 4 * COMPILED_LOSS_COPIES
     )
 
 
@@ -182,11 +182,13 @@ class Evaluator:
         if not (trained and torch.is_grad_enabled()):
             form = "loops" if size > outlook.free or call.session.policy.split else "plain"
             return list(_compiled(module, Backend(self._backend, form), None)(*operands))  # type: ignore[arg-type]
+        widened = (operands[at] for at in trained if operands[at].shape[:1] == (head.width,))
+        sums = sum(4 * weight.numel() for weight in widened if weight.itemsize < 4)
         # In float16 a gradient vanishes until the loss has been scaled.
         if (
             is_sum
             and head.dtype != torch.float16
-            and call.session.policy.splits_loss(outlook, size)
+            and call.session.policy.splits_loss(outlook, size // 2, sums)
         ):
             step.log.plain_logits_bytes = max(step.log.plain_logits_bytes, size)
             with torch.no_grad(), eager.without_saving_hooks():
@@ -194,7 +196,7 @@ class Evaluator:
                 made = function(*(operand.detach() for operand in operands))
             step.log.note_gradients(plain_tensors(operands[at] for at in trained))
             return [_Scaled.apply(made, *(operands[at] for at in trained))]
-        is_hopeless = size > outlook.free or bool(call.session.policy.split)
+        is_hopeless = size // 2 > outlook.free or bool(call.session.policy.split)
         if is_hopeless:
             step.log.plain_logits_bytes += size
         return list(
