@@ -19,6 +19,11 @@ RESHAPES_IN_PLACE = frozenset(
 UNMARKED_VIEWS = frozenset({"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"})
 RUNNING_STATISTICS = ("running_mean", "running_var")
 MATRIX_PRODUCTS = frozenset({"mm", "addmm", "bmm", "baddbmm"})
+# Their first operand has the rows, and all the others describe one quantized weight.
+QUANTIZED_PRODUCTS = frozenset(
+    {"bitsandbytes::gemm_4bit", "bitsandbytes::int8_linear_matmul", "_int_mm"}
+    | {"_weight_int8pack_mm", "_weight_int4pack_mm"}
+)
 
 _ELEMENTWISE = frozenset(
     {"abs", "add", "addcdiv", "addcmul", "clamp", "clamp_max", "clamp_min", "cos", "div", "elu"}

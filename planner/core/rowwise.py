@@ -79,6 +79,9 @@ def axis_cuts(
         return
     if name in ("mm", "addmm"):
         yield from _products(name, arguments, inputs)
+    elif name in aten.QUANTIZED_PRODUCTS:
+        for axis in range(len(inputs[0]) - 1):
+            yield Cut(((axis,), *[()] * len(inputs[1:])), ((axis,),))
     elif name == "bmm":
         yield from along([0])
     elif name.removesuffix("_backward") in _POINTWISE_LOSSES:

@@ -17,6 +17,7 @@ _LARGE_LOGITS, _LEAST_LOGITS = 0.10, 0.02  # of the plain peak: to save time, an
 _FEWEST_ROWS, _EFFICIENT_ROWS = 16, 1024  # of a part
 _PART_SHARE = 0.25  # of the free memory, so that the rest can hold activations
 _DEEP, _LONG = 4, 512  # blocks in one list, and tokens
+_HIDDEN = 0.5  # of the compute time
 _SURELY_RESIDENT, _BARELY_RESIDENT = 1 / 8, 0.8  # of the budget
 
 
@@ -98,7 +99,7 @@ class Policy:
     def streams_weights(self, budget: int | None, resident_bytes: int, on_device: bool) -> bool:
         """`resident_bytes` are the weights, their gradients and the optimizer's state.
 
-        A first step shows what the activations need. `bytes_to_keep` then has its say.
+        Once a first step has shown what the activations need, those that fit move to the device.
         """
         if self.link is None:
             return False
@@ -106,10 +107,6 @@ class Policy:
             return not on_device
         return resident_bytes > budget * (_BARELY_RESIDENT if on_device else _SURELY_RESIDENT)
 
-    def bytes_to_keep(self, spare: int, resident_bytes: int, all_fit: bool = False) -> int:
-        """Of streamed weights, given the bytes that a lean step leaves unused.
-
-        `all_fit` is for a step that is known to fit with every weight on the device.
-        """
-        fits = all_fit or resident_bytes <= spare * _BARELY_RESIDENT
-        return resident_bytes if fits else int(spare * _BARELY_RESIDENT)
+    def hides_fetches(self, frozen_bytes: int, compute_ns: float) -> bool:
+        """Whether frozen weights travel unnoticed, which leaves their room to activations."""
+        return 2 * frozen_bytes * 10**9 <= (self.link or 0) * compute_ns * _HIDDEN

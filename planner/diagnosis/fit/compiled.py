@@ -153,7 +153,9 @@ class _Estimate:
         lean, outline, parts = self._lean, self._outline, self._parts
         spare, away = int(self.budget - self.least_bytes), 0.0  # the share that stays on the host
         if self.streams:
-            kept = self._policy.bytes_to_keep(spare, self._state)
+            frozen = max(parts["weights"] - parts["gradients"], 0)
+            is_hidden = self._policy.hides_fetches(frozen, outline.forward_ns + outline.backward_ns)
+            kept = min(spare, self._state - frozen * is_hidden)
             spare, away = spare - kept, 1 - kept / self._state
         repeated = outline.repeated_ns * max(1 - spare / max(outline.repeated_bytes, 1), 0)
         forward, backward = outline.forward_ns, outline.backward_ns + repeated

@@ -14,7 +14,7 @@ from planner.pytorch_internals.compiler import ITEM
 from planner.pytorch_internals.dispatch import DispatchMode, OpOverload
 from planner.recording.pytorch.estimates import operator_costs
 from planner.recording.pytorch.operators import describe, tensors_in
-from planner.training.inductor.loop_costs import loop_costs, loop_probes
+from planner.training.inductor.loop_costs import loop_costs, loop_probes, quantized_product
 from planner.training.inductor.workspaces import Probe, needs_probe
 from planner.training.step.program import LoopCosts
 from planner.training.tensors import key_of
@@ -88,6 +88,10 @@ class Listener(DispatchMode):  # type: ignore[no-untyped-call]
         shapes = [[t.shape for t in tensors_in(values)] for values in (args, [result])]
         transposed = bool(operator.argument("transposed", args, kwargs))
         effects.flops += aten.flops(operator.name, shapes[0], shapes[1], transposed)
+        if operator.name in aten.QUANTIZED_PRODUCTS:
+            flops, unpacked = quantized_product(args[0], result)
+            effects.cost = max(effects.cost, fused_kernel_ns(2 * unpacked, flops, self.card))
+            effects.flops, effects.workspace = flops, max(effects.workspace, unpacked)
         is_foreign = function.namespace not in _PYTORCHS
         # Libraries seldom tag what draws random numbers, so a repeat of theirs is ready for that.
         effects.random |= is_foreign or operator.is_random(args, kwargs)

@@ -7,7 +7,7 @@ from torch.fx import Interpreter, Node
 
 from planner.core import aten
 from planner.core.cards import Card
-from planner.core.costs import LAUNCH_NS, moving_ns
+from planner.core.costs import LAUNCH_NS, fused_kernel_ns, moving_ns
 from planner.pytorch_internals.dispatch import OpOverload
 from planner.recording.pytorch.estimates import operator_costs
 from planner.recording.pytorch.operators import describe, tensors_in
@@ -19,13 +19,18 @@ from planner.training.tensors import key_of
 _WORTH_PROBING = 2**26  # bytes
 
 
+def quantized_product(rows: torch.Tensor, result: torch.Tensor) -> tuple[int, int]:
+    """Its FLOPs, and the bytes of the weight, which it may unpack whole."""
+    return 2 * rows.numel() * result.shape[-1], rows.shape[-1] * result.shape[-1] * rows.itemsize
+
+
 class _Meter(Interpreter):
     """Counts as if nothing were fused, which a compiler can only improve on."""
 
     def __init__(self, body: loops.Body, card: Card) -> None:
         super().__init__(body.module)
         self._card, self._is_fused = card, body.backend is not None
-        self.peak = self.cost = self.flops = self.kernels = 0
+        self.peak = self.cost = self.flops = self.kernels = self.unpacked = 0
 
     def run_node(self, node: Node) -> Any:
         result = super().run_node(node)
@@ -41,6 +46,10 @@ class _Meter(Interpreter):
             self.cost += cost
         if flops and self._is_fused:  # a fused kernel reads what it made, and writes the next
             self.cost += int(moving_ns(2 * sum(t.nbytes for t in tensors_in([result])), self._card))
+        if name in aten.QUANTIZED_PRODUCTS:
+            flops, unpacked = quantized_product(args[0], result)
+            self.cost += fused_kernel_ns(2 * unpacked, flops, self._card)
+            self.unpacked = max(self.unpacked, unpacked)
         if name.startswith("convolution"):  # which unfolds its input where it has no better way
             weight = args[1 if name == "convolution" else 2]
             image = args[0 if name == "convolution" else 1]
@@ -89,9 +98,16 @@ def loop_costs(
             value[0].device, value[0].dtype
         ):
             widened = max(widened, (value[0].numel() + value[1].numel()) * exact.itemsize)
-    each_part = int(moving_ns(reread + 2 * sums, card)) + LAUNCH_NS * meter.kernels
+    each_part = (
+        int(moving_ns(reread + 2 * (sums + meter.unpacked), card)) + LAUNCH_NS * meter.kernels
+    )
     costs = LoopCosts(
-        sizes[0], rounded + copies, meter.peak + cut + widened, cut + widened, late, each_part
+        sizes[0],
+        rounded + copies + meter.unpacked,
+        meter.peak + cut + widened,
+        cut + widened,
+        late,
+        each_part,
     )
     return costs, meter.cost, meter.flops
 

@@ -183,23 +183,23 @@ def _reach(region: Region) -> int:
 
 def _is_seed(node: Node) -> bool:
     if name_of(node) not in ("mm", "addmm"):
-        return name_of(node).startswith("convolution")
+        return name_of(node) in PRODUCTS and name_of(node) != "bmm"
     # A transposed left operand makes a weight's gradient, whose rows are not the batch's.
     return name_of(_row_operand(node)) not in ("t", "permute", "transpose")
 
 
-def _choices(seed: Node, tensors: Iterable[Tensor]) -> list[tuple[Size, Size]]:
-    """The outer size and the count of rows: all of them, or one of the axes that were flattened."""
+def _choices(seed: Node, tensors: Iterable[Tensor]) -> list[tuple[Rows, Size]]:
+    """The rows and their count: a whole axis, or one of the axes that were flattened into it."""
     first = results_of(_row_operand(seed))[0]
-    total = shape_of(first)[0]
-    hints = {(1, total): size_hint(first.shape[0])}
-    for tensor in tensors if name_of(seed) in ("mm", "addmm") else ():
+    axes = range(1 if name_of(seed).startswith("convolution") else first.dim() - 1)
+    hints = {(Rows(axis), shape_of(first)[axis]): size_hint(first.shape[axis]) for axis in axes}
+    for tensor in tensors if first.dim() == 2 else ():
         shape = shape_of(tensor)
-        if 0 not in shape and quotient(prod(shape[:-1]), total) == 1:
+        if 0 not in shape and quotient(prod(shape[:-1]), shape_of(first)[0]) == 1:
             for axis in range(len(shape) - 1):
                 outer, inner = prod(shape[:axis]), prod(shape[axis + 1 : -1])
                 if isinstance(outer, int) or isinstance(inner, int):
-                    hints[outer, shape[axis]] = size_hint(tensor.shape[axis])
+                    hints[Rows(0, outer), shape[axis]] = size_hint(tensor.shape[axis])
     return sorted((c for c in hints if hints[c] >= _FEWEST_ROWS), key=lambda c: -hints[c])
 
 
@@ -207,9 +207,9 @@ def _row_operand(seed: Node) -> Node:
     return operands_of(seed)[-2 if name_of(seed) in ("mm", "addmm") else 0]
 
 
-def _grown(seed: Node, outer: Size, count: Size, free: Collection[Node]) -> Region:
+def _grown(seed: Node, first_rows: Rows, count: Size, free: Collection[Node]) -> Region:
     start, region = _row_operand(seed), Region(count)
-    pending, seen = [(start, Rows(0, outer))], set()
+    pending, seen = [(start, first_rows)], set()
 
     def add(node: Node, given: Node, rows: Rows) -> None:
         if node in region.splits or node not in free or _makes_a_mask(node):
@@ -230,7 +230,7 @@ def _grown(seed: Node, outer: Size, count: Size, free: Collection[Node]) -> Regi
         elif split.outputs[0]:
             pending.append((node, split.outputs[0]))
 
-    add(seed, start, Rows(0, outer))
+    add(seed, start, first_rows)
     while pending:
         if (entry := pending.pop(0)) not in seen:
             seen.add(entry)

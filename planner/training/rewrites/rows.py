@@ -10,11 +10,12 @@ import torch
 from torch.fx import Node
 
 from planner.core import rowwise
+from planner.core.aten import QUANTIZED_PRODUCTS
 from planner.pytorch_internals.compiler import size_hint, symbol_of
 from planner.pytorch_internals.dispatch import OpOverload
 from planner.recording.pytorch.operators import Operator, describe, tensors_in
 
-PRODUCTS = ("mm", "addmm", "bmm", "convolution", "convolution_backward")
+PRODUCTS = ("mm", "addmm", "bmm", "convolution", "convolution_backward", *QUANTIZED_PRODUCTS)
 RESHAPES = ("view", "_unsafe_view", "reshape")
 _ALONG_DIM = ("slice", "select", "split", "split_with_sizes", "slice_scatter", "unbind")
 

@@ -135,7 +135,7 @@ class Call:
             with suppress(torch.OutOfMemoryError):
                 torch.autograd.grad(loss, self.session.inventory.trained, allow_unused=True)
         if error:
-            step.is_over = True
+            step.fail()
             raise error
 
     def _watch_backward(self, results: list[Tensor]) -> bool:
@@ -241,7 +241,7 @@ class Caller:
 
 
 def out_of_memory(step: Step) -> BudgetError:
-    step.is_over = True
+    step.fail()
     budget = format_bytes(step.session.budget_bytes(step.held.total))
     return BudgetError(
         f"the step cannot keep to {budget}: the device ran out of memory before the step's least "

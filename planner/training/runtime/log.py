@@ -192,6 +192,11 @@ class StepLog:
             if at is not None:
                 self._shared[at] = replace(self._shared[at], returned=True)
 
+    def note_dropped(self) -> None:
+        """The results that the caller has let go of before the backward pass."""
+        for at in self.storages.freed():
+            self._shared[at] = replace(self._shared[at], returned=False)
+
     def note_backward(
         self, segment: int, outputs: list[Tensor], known: set[int], more: int
     ) -> None:

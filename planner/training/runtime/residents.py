@@ -137,6 +137,9 @@ class Inventory:
                         self._taken.add(name)
                 self.names |= dict.fromkeys(map(id, value.modules()), "")
 
+    def everything(self) -> list[Any]:
+        return self.tensors + [t for w in self.trained for t in (w.grad, *self.state_of(w))]
+
     def state_of(self, weight: Tensor) -> list[Tensor]:
         state = self.optimizer.state.get(weight) if isinstance(self.optimizer, Optimizer) else None
         return [value for value in reachable(state) if isinstance(value, Tensor)]

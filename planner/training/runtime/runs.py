@@ -170,6 +170,9 @@ class Run:
         self.values = {n: v for n, v in self.values.items() if n in kept or n == "send"}
         self.absent = {n: v for n, v in self.absent.items() if n in kept}
 
+    def discard(self) -> None:
+        self.values, self.absent, self._versions, self.is_finished = {}, {}, {}, True
+
     def retained(self) -> tuple[dict[str, Any], dict[str, Any]]:
         """Its state for a second backward pass. The first may overwrite what it made itself."""
         values, absent = dict(self.values), dict(self.absent)
@@ -185,6 +188,8 @@ class Run:
         return found
 
     def start_backward(self, tangents: list[Any], is_retained: bool) -> None:
+        if self.is_finished:
+            raise RuntimeError("this graph's step has failed, so it has no backward pass")
         self.check_versions()
         if not is_retained:
             self._versions = {}

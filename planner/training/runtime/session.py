@@ -2,8 +2,7 @@
 
 import weakref
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import replace
 from itertools import count
 from typing import Any
 
@@ -20,50 +19,18 @@ from planner.training.runtime import residents
 from planner.training.runtime.memory import Guard
 from planner.training.runtime.optimizer_needs import OptimizerLike
 from planner.training.runtime.pinned import PinnedPool, measured_link
+from planner.training.runtime.placement import Placement
 from planner.training.runtime.residents import Inventory, reachable
 from planner.training.runtime.weights import Streamer
-from planner.training.step.host_sources import with_host_sources
-from planner.training.step.plans import Link, Plans, Solution
+from planner.training.step.outcomes import Outcome
+from planner.training.step.plans import Link, Plans
 from planner.training.step.program import Program
-from planner.training.step.record import Record, Residents, Update, Weight
+from planner.training.step.record import Record, Residents, Weight
 from planner.training.tensors import UNSPLIT_REMAINDER, allocated_bytes, block_bytes
 
 _MOST_RECORDS = 64
 _OVERSIZED_BLOCKS, _MARGIN = 6, 0.02  # a plan leaves room for that many, up to that share
 _steps = count(1)
-
-
-@dataclass(frozen=True)
-class Outcome:
-    """The latest training step. Its plan is for the next one like it, and is made on demand."""
-
-    plans: Plans
-    residents: Residents
-    budget: int
-    margin: int
-    plain: tuple[int, int]  # the peak and the nanoseconds
-
-    @cached_property
-    def solution(self) -> Solution:
-        free = self.budget - self.residents.total
-        # A margin is worth some repeats, but not those of a graph squeezed to its least.
-        for margin in (self.margin, self.margin // 2, self.margin // 8, 0):
-            found = self.plans.best(self.residents, free - margin)
-            if found.needed <= free and not found.is_tight:
-                break
-        return found
-
-    @cached_property
-    def shown(self) -> Solution:
-        """The same, with the copies of the weights that live on the host."""
-        if not (self.residents.hosted and self.plans.link):
-            return self.solution
-        free = self.budget - self.residents.total
-        return with_host_sources(self.solution, self.plans.link.speed, free)
-
-    @property
-    def peak_bytes(self) -> int:
-        return self.residents.total + self.solution.needed
 
 
 class Session:
@@ -97,10 +64,9 @@ class Session:
         self.shortfall = 0  # what plans have turned out to need beyond what they count
         self.highest_plain = 0
         self._plans: dict[Record, Plans] = {}
-        self._is_settled = self._started_on_device = False
-        self._kept: list[Tensor] = []  # streamed weights that were moved to the device, to stay
-        self._largest_input = 0
-        self.spare: int | None = None  # what the last step would have left unused, run lean
+        self._is_settled = False
+        # Plans count a weight as fetched or as resident, so none outlasts a move.
+        self.placement = Placement(self.inventory, self.streamer, self.expected.clear)
 
     def survey(self) -> None:
         """Wrappers and adapters may be added at any time before a step."""
@@ -148,77 +114,17 @@ class Session:
 
     def streams(self, device: torch.device) -> bool:
         """Leaves the weights on the host, or moves them there, if the policy says so."""
-        if (
-            self.policy.link is None
-            or self.is_sharded
-            or eager.running_ddp()
-            or device.type != "cuda"
-        ):
-            return False
-        if not self.streamer.hosted and not self._kept:
-            weights = [t for t in self.inventory.tensors if isinstance(t, nn.Parameter)]
-            size = sum(self.inventory.training_bytes(weight, device) for weight in weights)
-            self._started_on_device = all(weight.is_cuda for weight in weights)
-            budget = None if self.policy.budget.is_share else self.budget_bytes()
-            if not self.policy.streams_weights(budget, size, self._started_on_device):
-                return False
-            self._check_host(size)
-        self._stream(device)
-        return True
-
-    def _check_host(self, size: int) -> None:
-        if self.pool.limit is not None and size > self.pool.limit:
-            raise BudgetError(
-                f"too little host memory: the weights, their gradients and the optimizer's state "
-                f"take {format_bytes(size)}, and host_budget is {format_bytes(self.pool.limit)}"
-            )
-
-    def _stream(self, device: torch.device) -> None:
-        self.streamer.take(self.modules, device)
-        for weight in self.streamer.hosted.values():
-            self.inventory.move_state(weight, lambda t: self.streamer.sent(t) if t.is_cuda else t)
-        self._kept, self.spare, self.expected = [], None, {}
+        is_one_process = not (self.is_sharded or eager.running_ddp())
+        may_stream = self.policy.link is not None and is_one_process and device.type == "cuda"
+        return may_stream and self.placement.start(self.policy, self.modules, device)
 
     def _place_weights(self, input_size: int) -> None:
-        if not self._is_settled:
-            self._is_settled = True
-            if self.policy.link is not None and not self.streams(self.device):
-                for module in self.modules[:1] if not self.is_sharded else ():
-                    nn.Module.to(module, self.device)
-        elif self._kept and input_size > self._largest_input:
-            self._stream(self.device)  # what this batch needs is yet to be seen
-        elif (
-            self.streamer.hosted
-            and not self._kept
-            and self.spare
-            and input_size <= self._largest_input
-        ):
-            self._keep_weights(self.spare)
-        self._largest_input = max(self._largest_input, input_size)
-
-    def _keep_weights(self, spare: int) -> None:
-        """Trained weights travel most for their size, so they come first, smallest first."""
-        hosted, inventory = list(self.streamer.hosted.values()), self.inventory
-        sizes = {id(weight): inventory.training_bytes(weight, self.device) for weight in hosted}
-        room = self.policy.bytes_to_keep(spare, sum(sizes.values()), self._fits_with_all_kept())
-        for weight in sorted(hosted, key=lambda w: (not w.requires_grad, sizes[id(w)])):
-            if (room := room - sizes[id(weight)]) < 0:
-                break
-            self.streamer.keep(weight)
-            inventory.move_state(weight, lambda t: t.to(self.device))
-            self._kept.append(weight)
-            self.expected = {}  # those plans count it as fetched
-        self.spare = None
-
-    def _fits_with_all_kept(self) -> bool:
-        assert self.outcome
-        held, record = self.outcome.residents, self.outcome.plans.record.with_weights_kept()
-        gradients = sum(
-            w.size for w in held.hosted if w.trains and w.identity not in held.accumulating
-        )
-        free = self.outcome.budget - self.outcome.margin - held.total - held.host_bytes + gradients
-        found = self.plans_for(record).lean(replace(held, hosted=(), update=Update()), free)
-        return found.needed <= free and not found.is_tight
+        is_ours_to_place = self.policy.link is not None and not self.is_sharded
+        if is_ours_to_place and not self._is_settled and not self.streams(self.device):
+            for module in self.modules:
+                nn.Module.to(module, self.device)
+        self._is_settled = True
+        self.placement.before_step(self.policy, self.modules, input_size, self.outcome)
 
     def weight_of(self, tensor: Tensor) -> tuple[Weight, bool]:
         """The weight that a tensor from before the step is, and whether it is only fetched."""
@@ -233,12 +139,6 @@ class Session:
             base, nn.Parameter
         )  # other tensors would make each record a new one
         return Weight(id(base) if is_lasting else size, size), False
-
-    def lasting(self) -> list[Any]:
-        inventory = self.inventory
-        return inventory.tensors + [
-            t for w in inventory.trained for t in (w.grad, *inventory.state_of(w))
-        ]
 
     def is_resharded(self, weight: Tensor) -> bool:
         """Whether FSDP may free it before a deferred product reads it. The root keeps its own."""
@@ -279,9 +179,11 @@ class Session:
             hosted=after.hosted,
         )
         programs = plans.record.programs
+        was_measured = self.outcome.is_measured
         self.outcome = self.outcome_of(
             plans, held, self.plains.get(programs[0]) if programs else None
         )
+        self.outcome = replace(self.outcome, is_measured=was_measured)
         free = self.outcome.budget - held.total
         if grown > 0 and plans.lean(held, free, "least").needed > free:
             raise self.error(self.outcome, 0)
@@ -291,7 +193,8 @@ class Session:
         self._plans[record] = self._plans.pop(record, Plans(record, link or None))
         if len(self._plans) > _MOST_RECORDS:
             oldest = self._plans.pop(next(iter(self._plans)))
-            self.expected = {first: p for first, p in self.expected.items() if p is not oldest}
+            for first in [first for first, plans in self.expected.items() if plans is oldest]:
+                del self.expected[first]
         return self._plans[record]
 
     def budget_bytes(self, plain: int = 0) -> int:
@@ -332,7 +235,7 @@ class Session:
         least = max(need, measured) + carried + self.margin(plans.record.programs)
         least += least // 128
         if held.host_bytes and not self.policy.streams_weights(
-            least, held.host_bytes, self._started_on_device
+            least, held.host_bytes, self.placement.started_on_device
         ):
             least += held.host_bytes
         parts = {

@@ -22,7 +22,8 @@ from planner.training.policy import Outlook
 from planner.training.runtime import ranks
 from planner.training.runtime.log import StepLog
 from planner.training.runtime.runs import Run
-from planner.training.runtime.session import Outcome, Session
+from planner.training.runtime.session import Session
+from planner.training.step.outcomes import Outcome
 from planner.training.step.plans import alone, sendable
 from planner.training.step.program import Program
 from planner.training.step.record import Record, Residents
@@ -60,11 +61,11 @@ class Step:
         self.use_guard()
 
     def use_guard(self) -> None:
-        session, step = self.session, weakref.ref(self)
+        session, inventory, step = self.session, self.session.inventory, weakref.ref(self)
         is_known = session.highest_plain or not session.policy.budget.is_share
         self.guard.budget = session.budget_bytes() if is_known else None
         self.guard.evict = lambda size: living.evict(size) if (living := step()) else None
-        self.guard.movable = lambda: session.lasting() + (s.movable() if (s := step()) else [])
+        self.guard.movable = lambda: inventory.everything() + (s.movable() if (s := step()) else [])
         session.streamer.on_fetch = lambda size: s.log.note_held(size) if (s := step()) else None
 
     @property
@@ -220,6 +221,14 @@ class Step:
         self.in_backward = False
         self.session.streamer.release()
 
+    def fail(self) -> None:
+        """No backward pass can follow, and the exception's traceback must not hold the memory."""
+        self.is_over = True
+        self.log.older.clear()
+        self.session.streamer.release()
+        for run in self.living():
+            run.discard()
+
     def living(self) -> list[Run]:
         return [run for reference in self.runs if (run := reference())]
 
@@ -355,6 +364,7 @@ class Step:
             return
         self.in_backward, self.is_over = True, False
         self.use_guard()
+        self.log.note_dropped()
         self.guard.between_passes()
         eager.after_backward(self._backward_ends)
         if self.guard.is_active:
@@ -426,14 +436,11 @@ class Step:
         if self._planned and self._planned.plans.record.covers_backward(record, self._tolerance):
             error = self._overrun(self._planned)
         elif self._next_backward < len(self.runs):
-            session.outcome = outcome = self._outcome(record)
+            session.outcome = outcome = replace(self._outcome(record), is_measured=True)
             self.guard.budget = outcome.budget
             if record.entries:
                 session.expected[record.programs[0]] = outcome.plans
             error = self._verdict(outcome)
-            if session.streamer.hosted:
-                free = outcome.budget - self.held.total - outcome.margin
-                session.spare = max(free - outcome.plans.lean(self.held, 0).needed, 0)
         self.depart()
         self._peak_before = self.guard.counters()["peak"]
         if error := self.agreed(error):

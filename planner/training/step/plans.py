@@ -1,6 +1,5 @@
 """Finding verified plans for a step, and remembering them."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -141,7 +140,7 @@ class Plans:
         """The bytes beyond the residents, and the nanoseconds, under `torch.compile`."""
         if (key := (residents.accumulating, residents.update)) not in self._plain:
             record = self.record.with_programs(p.plain or p for p in self.record.programs)
-            record = record.with_weights_kept() if residents.hosted else record
+            record = record.with_weights_kept({weight.identity for weight in residents.hosted})
             trace = trace_step(record, residents, "plain").trace
             self._plain[key] = trace.live_bytes - trace.external_bytes(1), trace.cost
         return self._plain[key]
@@ -179,8 +178,9 @@ class Plans:
         if (operand_floor if self.link else memory_floor)(request).bytes <= (request.budget or 0):
             searched = Solution(self.record, step, *_searched(request, _EFFORT), residents)
             # A weight that is fetched or gathered is there only during its own graph's turns.
-            is_fetching = any(entry.fetched_bytes for entry in self.record.entries)
-            candidates += [searched] if not is_fetching or searched.script.keeps_to_turns else []
+            fetching = {at for at, entry in enumerate(self.record.entries) if entry.fetched}
+            if not fetching or searched.script.keeps_to_turns(fetching):
+                candidates.append(searched)
         if not candidates or candidates[0].needed > free or candidates[0].cost > step.trace.cost:
             candidates.append(self.lean(residents, free))
         found = min(candidates, key=lambda found: (max(found.needed, free), found.cost))

@@ -4,7 +4,7 @@ A step has *segments*. The odd ones are compiled graphs, and the even ones are t
 them, which may be empty. Several calls before one backward pass are one step.
 """
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -105,15 +105,16 @@ class Record:
         )
         return is_within and other.loss_bytes <= self.loss_bytes + tolerance
 
-    def with_weights_kept(self) -> "Record":
-        """The same step, had no weight lived on the host."""
+    def with_weights_kept(self, identities: Container[int]) -> "Record":
+        """The same step, had these weights not lived on the host."""
 
         def kept(weight: Weight) -> Weight:
-            return weight._replace(on_host=False)
+            return weight._replace(on_host=False) if weight.identity in identities else weight
 
         entries = (
             entry._replace(
-                weights=tuple((n, kept(w)) for n, w in entry.weights), fetched=frozenset()
+                weights=tuple((name, kept(weight)) for name, weight in entry.weights),
+                fetched=frozenset(w for w in entry.fetched if w.identity not in identities),
             )
             for entry in self.entries
         )
@@ -151,6 +152,10 @@ class Hosted(NamedTuple):
     trains: bool
     state: int
 
+    @property
+    def bytes(self) -> int:
+        return self.size * (1 + self.trains) + self.state
+
 
 class Update(NamedTuple):
     """What the optimizer's step takes on the device, beside its state."""
@@ -175,7 +180,7 @@ class Residents:
 
     @cached_property
     def host_bytes(self) -> int:
-        return sum(weight.size * (1 + weight.trains) + weight.state for weight in self.hosted)
+        return sum(weight.bytes for weight in self.hosted)
 
     @property
     def other(self) -> int:

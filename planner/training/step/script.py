@@ -1,7 +1,7 @@
 """A verified plan as code, cut into the turns that the graphs get."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
 from itertools import groupby
 
@@ -18,13 +18,13 @@ class Script:
     # The forward passes, and then the backward ones, last first. A piece names its graph.
     turns: list[list[tuple[int, list[Instruction]]]]
 
-    @property
-    def keeps_to_turns(self) -> bool:
-        """Whether each graph computes only in its own turns."""
+    def keeps_to_turns(self, graphs: Container[int]) -> bool:
+        """Whether each of these graphs computes only in its own turns."""
         return all(
             graph in (at, len(self.turns) - 1 - at) or not any(i.kernel.cost for i in piece)
             for at, turn in enumerate(self.turns)
             for graph, piece in turn
+            if graph in graphs
         )
 
 
