@@ -42,6 +42,8 @@ def seconds_to_start(layers):
 
 
 def seconds_a_step(is_planned):
+    # Only a model without a mask would get cuDNN's attention, which the stand-in fakes slowly.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     step = step_of(
         12, (lambda model: planner.compile(model, "60%")) if is_planned else torch.compile
     )

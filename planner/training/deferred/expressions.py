@@ -140,18 +140,19 @@ _modules: dict[str, GraphModule] = {}
 
 def function_of(expressions: Sequence[Expression]) -> tuple[GraphModule, list[Leaf]]:
     """Like expressions get the same module, which is then compiled once."""
-    graph, leaves = Graph(), leaves_of(expressions)
-    made: dict[Expression, Any] = {
-        leaf: graph.placeholder(f"operand{at}") for at, leaf in enumerate(leaves)
-    }
-    for part in _in_order(expressions):
-        if isinstance(part, Call):
-            made[part] = graph.call_function(part.function, *_mapped(part, made.__getitem__))
-    graph.output(tuple(made[expression] for expression in expressions))
-    code = graph.python_code("self").src
-    if code not in _modules:
-        _modules[code] = GraphModule({}, graph)
-    return _modules[code], leaves
+    parts = _in_order(expressions)
+    leaves = [part for part in parts if isinstance(part, Leaf)]
+    names = {part: f"<{at}>" for at, part in enumerate(parts)}
+    calls = [(names[p], p.function, _mapped(p, names.__getitem__)) for p in parts if isinstance(p, Call)]
+    if (key := repr((calls, [names[expression] for expression in expressions]))) not in _modules:
+        graph = Graph()
+        made: dict[Expression, Any] = {leaf: graph.placeholder(f"operand{at}") for at, leaf in enumerate(leaves)}
+        for part in parts:
+            if isinstance(part, Call):
+                made[part] = graph.call_function(part.function, *_mapped(part, made.__getitem__))
+        graph.output(tuple(made[expression] for expression in expressions))
+        _modules[key] = GraphModule({}, graph)
+    return _modules[key], leaves
 
 
 def values_of(leaves: Sequence[Leaf], fetch: Fetch, was_watched: bool) -> list[Tensor]:

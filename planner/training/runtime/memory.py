@@ -25,6 +25,7 @@ class Guard:
         self.budget: int | None = None
         self.bound = 0  # on the bytes that are allocated now
         self.shortfall = 0  # the most by which the plan has been too generous in this step
+        self.gaps = 0  # likewise, where the allocator failed for want of a large enough gap
         self.compactions = 0
         self.is_fragmenting = False
         # Frees at least that many bytes if it can, and lists what may change its address.
@@ -79,7 +80,7 @@ class Guard:
         torch.cuda.empty_cache()
         gaps = torch.cuda.memory_reserved(self.device) - self.refresh()
         if self.is_fragmenting:  # starting each pass with an empty cache was not enough
-            self.shortfall = max(self.shortfall, gaps // 2)
+            self.gaps = max(self.gaps, gaps // 2)
         _move(self._wasteful(plain_tensors(self.movable()), 0.25 if tries == 0 else 0.02))
 
     def _wasteful(self, tensors: list[Tensor], share: float) -> list[Any]:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from planner.core.errors import BudgetError
 from planner.core.units import format_bytes
 from planner.training.policy import Policy
-from planner.training.runtime.residents import Inventory
+from planner.training.runtime.residents import Inventory, host_bytes
 from planner.training.runtime.weights import Streamer
 from planner.training.step.outcomes import Outcome
 from planner.training.step.plans import Plans
@@ -41,10 +41,11 @@ class Placement:
             budget = None if policy.budget.is_share else policy.budget.bytes_of(0)
             if not policy.streams_weights(budget, size, self.started_on_device):
                 return False
-            if limit is not None and size > limit:
+            if size > (host_bytes() if limit is None else limit):
+                bound = "the host has" if limit is None else "host_budget is"
                 raise BudgetError(
                     f"too little host memory: the weights, their gradients and the optimizer's "
-                    f"state take {format_bytes(size)}, and host_budget is {format_bytes(limit)}"
+                    f"state take {format_bytes(size)}, and {bound} {format_bytes(limit or host_bytes())}"
                 )
         self._stream_all(modules, device)
         return True

@@ -86,10 +86,14 @@ def main_device(tensors: Iterable[Tensor]) -> torch.device:
     return device
 
 
+def host_bytes() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
 def capacity(device: torch.device) -> int:
     """What this process can have of the device."""
     if device.type == "cpu":
-        return int(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") * _USABLE_SHARE)
+        return int(host_bytes() * _USABLE_SHARE)
     free, total = torch.cuda.mem_get_info(device)
     allowed = total * torch.cuda.get_per_process_memory_fraction(device)
     return int(min(free + torch.cuda.memory_reserved(device), allowed) * _USABLE_SHARE)

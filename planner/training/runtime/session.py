@@ -62,6 +62,7 @@ class Session:
         self.expected: dict[Program, Plans] = {}  # by the first graph of a step
         self.choices: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
         self.shortfall = 0  # what plans have turned out to need beyond what they count
+        self.gaps = 0  # what they leave unused so that a capped allocator succeeds
         self.highest_plain = 0
         self._plans: dict[Record, Plans] = {}
         self._is_settled = False
@@ -210,6 +211,13 @@ class Session:
         oversized = min(large, _OVERSIZED_BLOCKS) * UNSPLIT_REMAINDER
         return small + (oversized if budget is None else min(oversized, int(_MARGIN * budget)))
 
+    def learn_from_guard(self, free: int) -> None:
+        """Room for gaps may take another form of a graph, which only an unplanned step chooses."""
+        self.shortfall = min(self.shortfall + self.guard.shortfall, free // 4)
+        if self.guard.gaps and self.gaps < free // 2:
+            self.gaps = min(self.gaps + self.guard.gaps, free // 2)
+            self.expected.clear()
+
     def outcome_of(self, plans: Plans, held: Residents, plain: tuple[int, int] | None) -> Outcome:
         """`plain` is of a graph as it was before it was cut."""
         size, cost = plain or plans.plain(held)
@@ -217,7 +225,7 @@ class Session:
         if plans.record.trains:
             self.highest_plain = max(self.highest_plain, size)
         budget = self.budget_bytes(size)
-        margin = self.margin(plans.record.programs, budget) + self.shortfall
+        margin = self.margin(plans.record.programs, budget) + self.shortfall + self.gaps
         return Outcome(plans, held, budget, margin, (size, cost))
 
     def error(self, outcome: Outcome, carried: int, measured: int = 0) -> BudgetError:

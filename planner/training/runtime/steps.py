@@ -56,7 +56,7 @@ class Step:
         self._kept = self._checkpoints = self._carried = 0
         self._counters = self.guard.counters()  # as they were when a call last returned
         self._peak_before, self._live_at_return = self._counters["peak"], 0
-        self.guard.shortfall = 0
+        self.guard.shortfall = self.guard.gaps = 0
         self.guard.between_passes()
         self.use_guard()
 
@@ -106,7 +106,7 @@ class Step:
         lean += now + (0 if session.policy.link else self._checkpoints)
         plain += now + self._kept + self._checkpoints
         budget = session.budget_bytes(plain + self.held.host_bytes + beside)
-        return Outlook(budget, lean + session.margin([own] if own else [], budget), plain)
+        return Outlook(budget, lean + session.gaps + session.margin([own] if own else [], budget), plain)
 
     def has_room(self, size: int) -> bool:
         guard = self.guard
@@ -432,7 +432,7 @@ class Step:
         self.clean_up()
         record, error = self.log.record(is_measured=True), None
         if self._planned:
-            session.shortfall += self.guard.shortfall
+            session.learn_from_guard(self._planned.budget - self.held.total)
         if self._planned and self._planned.plans.record.covers_backward(record, self._tolerance):
             error = self._overrun(self._planned)
         elif self._next_backward < len(self.runs):
