@@ -143,10 +143,14 @@ def function_of(expressions: Sequence[Expression]) -> tuple[GraphModule, list[Le
     parts = _in_order(expressions)
     leaves = [part for part in parts if isinstance(part, Leaf)]
     names = {part: f"<{at}>" for at, part in enumerate(parts)}
-    calls = [(names[p], p.function, _mapped(p, names.__getitem__)) for p in parts if isinstance(p, Call)]
+    calls = [
+        (names[p], p.function, _mapped(p, names.__getitem__)) for p in parts if isinstance(p, Call)
+    ]
     if (key := repr((calls, [names[expression] for expression in expressions]))) not in _modules:
         graph = Graph()
-        made: dict[Expression, Any] = {leaf: graph.placeholder(f"operand{at}") for at, leaf in enumerate(leaves)}
+        made: dict[Expression, Any] = {
+            leaf: graph.placeholder(f"operand{at}") for at, leaf in enumerate(leaves)
+        }
         for part in parts:
             if isinstance(part, Call):
                 made[part] = graph.call_function(part.function, *_mapped(part, made.__getitem__))

@@ -5,18 +5,32 @@ may hold more than it did, and a capped allocator may have the bytes but no larg
 """
 
 import gc
-from bisect import bisect_right
+import math
+from bisect import bisect_left
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from contextlib import suppress
+from itertools import accumulate, takewhile
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
+from planner.core.units import round_up
 from planner.pytorch_internals import eager, running
-from planner.training.tensors import plain_tensors
+from planner.training.tensors import UNSPLIT_REMAINDER, plain_tensors
 
 Result = TypeVar("Result")
-_MOVES = 3  # tries at closing gaps, each of which frees twice as much as the last
+_WASTEFUL = (0.25, 0.02, 0)  # the share of a segment that is free, at each try at closing gaps
+_MOVES = len(_WASTEFUL)
+_PACKED = 2**28  # the most bytes in a segment that moved tensors share
+
+
+class _Segment(NamedTuple):
+    """Of the allocator's, where every tensor in it may change its address."""
+
+    size: int
+    free: int
+    storages: list[Any]
 
 
 class Guard:
@@ -81,26 +95,27 @@ class Guard:
         gaps = torch.cuda.memory_reserved(self.device) - self.refresh()
         if self.is_fragmenting:  # starting each pass with an empty cache was not enough
             self.gaps = max(self.gaps, gaps // 2)
-        _move(self._wasteful(plain_tensors(self.movable()), 0.25 if tries == 0 else 0.02))
+        segments = self._movable_segments(plain_tensors(self.movable()))
+        # Emptying a segment frees its gaps. Emptying a full one lets its tensors fill other gaps.
+        chosen = [s for s in segments if s.free > _WASTEFUL[tries] * s.size]
+        filling = (2 * gaps, math.inf)[tries == _MOVES - 1] if tries else 0
+        full = (s for s in segments if s.free <= _WASTEFUL[tries] * s.size)
+        for segment in sorted(full, key=lambda s: max(storage.nbytes() for storage in s.storages)):
+            if (filling := filling - segment.size) >= 0:
+                chosen.append(segment)
+        _move([storage for segment in chosen for storage in segment.storages])
 
-    def _wasteful(self, tensors: list[Tensor], share: float) -> list[Any]:
-        """The storages of each segment that can be emptied, and has more than that share free."""
-        found = {
-            t.untyped_storage().data_ptr(): t.untyped_storage()
-            for t in tensors
-            if t.device == self.device
-        }
-        storages = {address: s for address, s in found.items() if s.resizable() and s.nbytes()}
-        addresses, chosen = sorted(storages), []
+    def _movable_segments(self, tensors: list[Tensor]) -> list[_Segment]:
+        found = (tensor.untyped_storage() for tensor in tensors if tensor.device == self.device)
+        storages = {s.data_ptr(): s for s in found if s.resizable() and s.nbytes()}
+        addresses, segments = sorted(storages), []
         for segment in torch.cuda.memory_snapshot():  # type: ignore[no-untyped-call]
             start, size = segment["address"], segment["total_size"]
-            inside = addresses[
-                bisect_right(addresses, start - 1) : bisect_right(addresses, start + size - 1)
-            ]
-            used = sum(block["state"] != "inactive" for block in segment["blocks"])
-            if len(inside) == used and size - segment["allocated_size"] > share * size:
-                chosen += [storages[address] for address in inside]
-        return chosen
+            inside = addresses[bisect_left(addresses, start) : bisect_left(addresses, start + size)]
+            if inside and len(inside) == sum(b["state"] != "inactive" for b in segment["blocks"]):
+                free = size - segment["allocated_size"]
+                segments.append(_Segment(size, free, [storages[address] for address in inside]))
+        return segments
 
 
 def _move(storages: list[Any]) -> None:
@@ -112,9 +127,23 @@ def _move(storages: list[Any]) -> None:
             running.resize(storage, 0)
         torch.cuda.empty_cache()
     finally:
-        for storage, copy in sorted(copies, key=lambda entry: -len(entry[1])):
+        copies.sort(key=lambda entry: -len(entry[1]))
+        packed = 0  # bytes that are left of the segment which is being filled
+        for at, (storage, copy) in enumerate(copies):
+            if _PACKED > len(copy) > max(packed, UNSPLIT_REMAINDER):
+                packed = _open_segment([len(other) for _, other in copies[at:]], storage.device)
+            packed -= round_up(len(copy), 512)
             running.resize(storage, len(copy))
             running.bytes_of(storage).copy_(copy)
+
+
+def _open_segment(sizes: list[int], device: torch.device) -> int:
+    """Left to itself, the allocator puts two tensors of 9 MiB into a segment of 20."""
+    large = (round_up(size, 512) for size in sizes if size > UNSPLIT_REMAINDER)
+    size = max(takewhile(lambda total: total <= _PACKED, accumulate(large)), default=0)
+    with suppress(torch.OutOfMemoryError):
+        torch.empty(size, dtype=torch.uint8, device=device)  # it goes to the cache at once
+    return size
 
 
 class Retrying(eager.EagerMode):  # type: ignore[no-untyped-call]

@@ -106,7 +106,9 @@ class Step:
         lean += now + (0 if session.policy.link else self._checkpoints)
         plain += now + self._kept + self._checkpoints
         budget = session.budget_bytes(plain + self.held.host_bytes + beside)
-        return Outlook(budget, lean + session.gaps + session.margin([own] if own else [], budget), plain)
+        return Outlook(
+            budget, lean + session.gaps + session.margin([own] if own else [], budget), plain
+        )
 
     def has_room(self, size: int) -> bool:
         guard = self.guard

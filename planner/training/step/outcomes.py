@@ -7,6 +7,8 @@ from planner.training.step.host_sources import with_host_sources
 from planner.training.step.plans import Plans, Solution
 from planner.training.step.record import Residents
 
+_AFFORDABLE = 1.2  # times the step; a margin is worth some repeats, but near a floor it costs any
+
 
 @dataclass(frozen=True)
 class Outcome:
@@ -22,12 +24,14 @@ class Outcome:
     @cached_property
     def solution(self) -> Solution:
         free = self.budget - self.residents.total
-        # A margin is worth some repeats, but not those of a graph squeezed to its least.
-        for margin in (self.margin, self.margin // 2, self.margin // 8, 0):
+        for margin in (self.margin, self.margin // 2, self.margin // 8):
             found = self.plans.best(self.residents, free - margin)
-            if found.needed <= free - margin and not found.is_tight:
-                break
-        return found
+            if found.needed <= free - margin and (
+                found.cost <= _AFFORDABLE * self.plain[1]
+                or found.cost <= _AFFORDABLE * self.plans.best(self.residents, free).cost
+            ):
+                return found
+        return self.plans.best(self.residents, free)
 
     @cached_property
     def shown(self) -> Solution:
