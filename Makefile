@@ -75,6 +75,7 @@ analysis: build
 	$(PYTHON) -m analysis.sharing
 	$(PYTHON) -m analysis.recomputation
 	$(PYTHON) -m analysis.techniques
+	$(PYTHON) -m tests.stand_in --dry -m analysis.long_context
 	PLANNER_CORPUS=$(PLANNER_CORPUS) $(PYTHON) -m analysis.allocators
 
 schemas: build $(DEVELOPMENT)

@@ -7,16 +7,19 @@ from functools import partial
 
 import torch
 
-import planner
 from analysis.pages import FOLDER, write_table
 from planner.report.figure_files import saved_figure
 from planner.report.render.figure_style import PALETTE, finish
 from tests.gpu_run import contenders
 from traces.workloads import RECIPES, Size, Training, decoder
 
-LENGTHS = (8192, 16384, 32768, 65536)
+LENGTHS = (16384, 32768, 49152, 65536)
 WIDTH = decoder(4, 4096, 14336, 32, groups=8, words=128256) | {"max_position_embeddings": 2**17}
 LINK, GIB = "25GB/s", 2**30
+
+
+def state_bytes(training: Training) -> int:
+    return sum(w.nbytes * (4 if w.requires_grad else 1) for w in training.model.parameters())
 
 
 def peak_beyond_state(length: int, set_up: Callable[[Training], object]) -> int:
@@ -24,36 +27,25 @@ def peak_beyond_state(length: int, set_up: Callable[[Training], object]) -> int:
     torch.compiler.reset()
     RECIPES["long"] = replace(RECIPES["llama"], full=Size((1, length), WIDTH), lora_rank=32)
     training = Training("long", "cuda")
-    state = sum(w.nbytes * (4 if w.requires_grad else 1) for w in training.model.parameters())
     set_up(training)
     torch.cuda.reset_peak_memory_stats()
     for _ in range(2):
         training.step()
-    return torch.cuda.max_memory_allocated() - state
+    return torch.cuda.max_memory_allocated() - state_bytes(training)
 
 
-def planned_in_its_least(training: Training) -> None:
-    def planned(budget: int) -> None:
-        # The weights stay on the device, as they do for the others.
-        model, optimizer = training.model, training.optimizer
-        training.forward = planner.compile(model, budget, optimizer=optimizer, link=LINK)
-
-    try:
-        planned(int(sum(weight.nbytes for weight in training.model.parameters()) * 1.4))
-        training.step()
-    except planner.BudgetError as error:
-        least = error.least_bytes
-        assert least
-    else:
-        return
-    planned(least)
+def planned_in(vectors: int, training: Training) -> None:
+    """With a budget of that many hidden vectors for each token."""
+    tokens = training.batch["input_ids"].numel()
+    budget = state_bytes(training) + vectors * tokens * 2 * WIDTH["hidden_size"]
+    contenders.planned(budget, LINK, training, "inductor")
 
 
 def main() -> None:
     ways = {
         "Checkpointing": partial(contenders.checkpointing, backend="inductor"),
         "Offloaded checkpoints, chunked loss": partial(contenders.offloading, backend="inductor"),
-        "planner.compile": planned_in_its_least,
+        "planner.compile": partial(planned_in, 10),
     }
     peaks = {name: [peak_beyond_state(n, way) for n in LENGTHS] for name, way in ways.items()}
     rows = [

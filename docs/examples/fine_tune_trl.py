@@ -1,4 +1,4 @@
-"""Fine-tunes DistilGPT-2 with TRL, LoRA and evaluation, inside 1 GiB: fine_tune_trl.py [STEPS]."""
+"""Fine-tunes DistilGPT-2 with TRL, LoRA and evaluation in 768 MiB: fine_tune_trl.py [STEPS]."""
 
 import sys
 from pydoc_data.topics import topics
@@ -15,11 +15,16 @@ name = "distilbert/distilgpt2"
 data = Dataset.from_dict({"text": list(topics.values())}).train_test_split(8, seed=0)
 
 model = AutoModelForCausalLM.from_pretrained(name)
-model = planner.compile(model, budget="1GiB", optimizer=torch.optim.AdamW)
+model = planner.compile(model, budget="768MiB", optimizer=torch.optim.AdamW)
 
 steps = int(sys.argv[1]) if sys.argv[1:] else 50
 settings = SFTConfig(
-    "fine-tuned", max_length=256, max_steps=steps, eval_strategy="steps", eval_steps=2
+    "fine-tuned",
+    max_length=512,
+    gradient_checkpointing=False,
+    max_steps=steps,
+    eval_strategy="steps",
+    eval_steps=2,
 )
 SFTTrainer(
     model,

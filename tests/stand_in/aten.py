@@ -21,7 +21,7 @@ _efficient_attention_forward _efficient_attention_backward"""
 _LIBRARY = "mm addmm bmm baddbmm mv addmv dot _addmm_activation convolution convolution_backward"
 # Masks, lengths and indices are made by these. Libraries branch on their values, even when dry.
 _COUNTING = """arange copy fill zero cat add sub mul cumsum sum all any eq ne lt le gt ge max min
-bitwise_and bitwise_or bitwise_not"""
+bitwise_and bitwise_or bitwise_not nonzero"""
 OWN, LIBRARY, COUNTING = (set(names.split()) for names in (_OWN, _LIBRARY, _COUNTING))
 
 _library = torch.library.Library("aten", "IMPL")

@@ -15,6 +15,7 @@ from tests.support.compiling import (  # noqa: E402
     rows,
     run,
 )
+from tests.support.torch_memory import peak  # noqa: E402
 
 
 def graph_break(x):
@@ -187,6 +188,31 @@ def test_a_convolution_whose_workspace_is_the_floor_is_split():
 def test_bad_arguments_are_refused_at_once(arguments, message):
     with pytest.raises(planner.InputError, match=message):
         planner.compile(torch.sin, **arguments)
+
+
+@pytest.mark.parametrize("version", ["2.10.0+cu128", "2.15.0a0+git", "3.0.0"])
+def test_a_pytorch_that_was_never_tried_is_refused(version, monkeypatch):
+    monkeypatch.setattr(torch, "__version__", version)
+    with pytest.raises(planner.InputError, match=r"2\.11 to 2\.14, not of"):
+        planner.compile(torch.sin)
+
+
+def test_the_optimizers_temporaries_count_and_a_few_parameters_at_a_time_give_its_bits():
+    def trained(budget=None):
+        torch.manual_seed(0)
+        model, x = (
+            torch.nn.Sequential(*(torch.nn.Linear(128, 128) for _ in range(12))),
+            torch.ones(2, 128),
+        )
+        optimizer = torch.optim.AdamW(model.parameters(), foreach=True)
+        compiled = planner.compile(model, budget, optimizer=optimizer, **CHEAP) if budget else model
+        compiled(x).sum().backward()
+        return held_bytes(model) + peak(optimizer.step), list(model.parameters())
+
+    plain_peak, expected = trained()
+    highest, found = trained(plain_peak * 9 // 10)
+    assert highest <= plain_peak * 9 // 10
+    assert all(map(torch.equal, found, expected))
 
 
 def test_a_kernel_that_cannot_be_tried_on_fake_types_still_gets_room():

@@ -78,7 +78,9 @@ def assert_same_bits_when_tight(model, loss_of, **options):
     return compiled
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[pytest.mark.slow] * (n in ("t5", "llama"))) for n in FAMILIES]
+)
 def test_each_family_gives_the_bits_of_torch_compile(name):
     torch.manual_seed(0)
     model, batch = FAMILIES[name]()

@@ -33,6 +33,6 @@ def test_the_fine_tune_with_trainer(tmp_path):
 @pytest.mark.cuda(dry=True)
 def test_the_fine_tune_with_trl_and_evaluation(tmp_path):
     pytest.importorskip("trl")
-    with chdir(tmp_path), within(2**30):
+    with chdir(tmp_path), within(768 * 2**20):
         model = run("fine_tune_trl.py", 4)
     assert model.peak_bytes <= model.budget_bytes < model.plain_peak_bytes

@@ -59,7 +59,7 @@ def accumulating(model, optimizer, steps=range(3)):
         optimizer.zero_grad()
 
 
-@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("fused", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_sixth_of_the_peak_ends_with_the_plain_weights(fused):
     planned = compare(accumulating, fused=fused)
     assert planned.plan.version == 3 and "model.embed_tokens.weight.state" in planned.plan.on_host
@@ -77,6 +77,7 @@ def test_no_copy_races_with_a_kernel():
     assert any(weight.is_pinned() for weight in model.parameters())
 
 
+@pytest.mark.slow
 def test_saving_and_resuming_with_a_schedule(tmp_path):
     def train(model, optimizer):
         schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
@@ -93,7 +94,7 @@ def test_saving_and_resuming_with_a_schedule(tmp_path):
     compare(train, share=1 / 5, fused=True)
 
 
-@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("fused", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_a_step_that_the_scaler_skips_changes_nothing(fused):
     def train(model, optimizer):
         scaler = torch.amp.GradScaler(init_scale=4.0)
@@ -136,10 +137,12 @@ def test_after_an_exception_no_update_is_lost_or_applied_twice(monkeypatch):
     compare(train)
 
 
+@pytest.mark.slow
 def test_frozen_weights_under_adapters():
     compare(accumulating, lambda: with_lora(model_of(), r=2), share=1 / 4)
 
 
+@pytest.mark.slow
 def test_four_bit_weights():
     bitsandbytes = pytest.importorskip("bitsandbytes")
 
@@ -173,6 +176,7 @@ def test_four_bit_weights():
     compare(accumulating, quantized, share=1 / 2)
 
 
+@pytest.mark.slow
 def test_trainer_needs_no_change(tmp_path):
     data = [{"input_ids": text, "labels": text} for text in texts(8, 32)]
 
@@ -206,6 +210,7 @@ def test_too_little_host_memory_is_an_error_before_anything_runs():
     assert all(weight.grad is None and weight.is_cpu for weight in model.parameters())
 
 
+@pytest.mark.slow
 def test_weights_move_to_the_device_once_they_are_seen_to_fit_and_back_for_a_longer_text():
     model = model_of()
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)

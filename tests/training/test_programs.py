@@ -198,12 +198,12 @@ def test_a_model_with_checkpoints_of_its_own_and_the_eager_back_end():
 
 
 def test_a_forward_pass_with_no_backward_leaves_nothing_behind():
-    from planner.training.runtime.transfers import HostCopy as OnHost
+    from planner.training.runtime.transfers import HostCopy
 
     planned, x = planner.compile(Stack(), "50%", link="1TB/s", **CHEAP), rows()
     planned(x).backward()
     loss = planned(x)
-    copies = [weakref.ref(found) for found in gc.get_objects() if type(found) is OnHost]
+    copies = [weakref.ref(found) for found in gc.get_objects() if type(found) is HostCopy]
     gc.disable()
     try:
         del loss
@@ -263,3 +263,52 @@ def test_the_room_left_for_a_gradients_formula_does_not_inflate_a_share():
     measured = run(model, planned, rows())
     assert_keeps_to(planned.peak_bytes, measured)
     assert planned.plain_peak_bytes <= plain
+
+
+def test_python_runs_once_in_a_call_whose_head_is_then_split():
+    model, calls = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, 2000)), []
+
+    def function(x):
+        calls.append(len(x))
+        return model(x).logsumexp(-1).mean()
+
+    planned = planner.compile(function, "4MiB", **CHEAP)
+    planned(rows()).backward()
+    assert planned.is_split and calls == [1024]
+
+
+def test_a_fused_step_between_a_call_and_its_backward_pass_is_an_error():
+    model = Stack(depth=2)
+    planned, optimizer = (
+        planner.compile(model, "1GiB", **CHEAP),
+        torch.optim.SGD(model.parameters(), 1, fused=True),
+    )
+    planned(rows()).backward()
+    loss = planned(rows())
+    optimizer.step()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_the_backward_pass_reads_a_buffer_as_it_was_before_the_call_wrote_it():
+    layer = nn.Linear(WIDTH, WIDTH)
+
+    def function(x, scales):
+        loss = (layer(x) * (scales[1] + 1)).sin().sum()
+        scales[1].add_(1)
+        return loss
+
+    planned = planner.compile(function, "1GiB", **CHEAP)
+    runs = [run(layer, f, rows(), torch.ones(2, WIDTH)) for f in (planned, function)]
+    assert_same_bits(*runs)
+
+
+def test_a_repeat_that_draws_other_numbers_is_an_error():
+    from planner.training.tensors import Draw
+
+    draw = Draw("cpu")
+    torch.rand(1)  # as another thread would
+    draw.first(torch.rand(8))
+    with pytest.raises(RuntimeError, match="another thread drew"):
+        for _ in draw.repeats():
+            draw.matches(torch.rand(8))
