@@ -29,7 +29,7 @@ class EagerMode(_python_dispatch.TorchDispatchMode):  # type: ignore[no-untyped-
         return True
 
     def watch_node(self) -> None:
-        """For a node's pre-hook. After an exception, autograd itself restores the stack of modes."""
+        """For a node's pre-hook. After an exception, autograd restores the stack of modes."""
         if self not in _python_dispatch._get_current_dispatch_mode_stack():
             _python_dispatch._push_mode(self)
 

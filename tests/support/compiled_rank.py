@@ -1,4 +1,4 @@
-"""One of two processes that train together: python -m tests.support.compiled_rank CASE FILE RANK."""
+"""One of two ranks that train together: python -m tests.support.compiled_rank CASE FILE RANK."""
 
 import os
 import sys
@@ -75,8 +75,9 @@ def fsdp_under_trainer(rank):
         model = plan(sharded(model_of()))
         with tempfile.TemporaryDirectory() as folder:
             settings = transformers.TrainingArguments(
-                folder, max_steps=2, per_device_train_batch_size=4, use_cpu=True, ddp_backend="gloo",
-                save_strategy="no", optim="sgd", learning_rate=0.1, disable_tqdm=True,
+                folder, max_steps=2, per_device_train_batch_size=4, use_cpu=True,
+                ddp_backend="gloo", save_strategy="no",
+                optim="sgd", learning_rate=0.1, disable_tqdm=True,
             )  # fmt: skip
             transformers.Trainer(model, settings, train_dataset=data).train()
         return model, [whole(weight.detach()) for weight in model.parameters()]

@@ -191,3 +191,28 @@ def test_a_second_function_in_tuned_code_is_read():
     )
     planned(torch.empty(32768, 32, dtype=torch.bfloat16, device="cuda")).backward()
     assert "bmm" in planned.trace.ops.names
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("link", [None, "25GB/s"])
+def test_padded_texts_of_varying_length_stay_inside_the_least_of_the_longest(link):
+    sizes = {"hidden_size": 512, "intermediate_size": 4096, "num_attention_heads": 8}
+
+    def steps(budget):
+        model = unfilled("cuda", num_hidden_layers=5, vocab_size=32000, **sizes).float()
+        optimizer, scaler = torch.optim.AdamW(model.parameters()), torch.amp.GradScaler()
+        planned = planner.compile(model, budget, optimizer=optimizer, link=link)
+        for batch, length in [(4, 2048), (4, 1500), (3, 1900), (4, 2047), (4, 700), (4, 2048)]:
+            tokens = torch.ones(batch, length, dtype=torch.long).cuda()
+            mask = torch.ones(batch, length, dtype=torch.long).tril(length - 3).cuda()
+            with torch.autocast("cuda", torch.float16):
+                loss = planned(input_ids=tokens, labels=tokens, attention_mask=mask).loss
+            scaler.scale(loss).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            with torch.inference_mode():
+                planned(input_ids=tokens).logits.argmax(-1)
+        assert planned.is_split
+
+    with within(least := least_for(steps), capped=False):
+        steps(least)

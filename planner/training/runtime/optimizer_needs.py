@@ -2,7 +2,9 @@
 
 from collections import defaultdict
 from collections.abc import Container, Sequence
+from functools import cache
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -70,12 +72,9 @@ def needs_of(optimizer: OptimizerLike, weight: Tensor, device: torch.device) -> 
     [local, *_] = plain_tensors([weight])
     if isinstance(optimizer, type):
         optimizer = _example_of(optimizer)
-    groups = optimizer.param_groups
-    group = (
-        next((g for g in groups if any(p is weight for p in g["params"])), None)
-        if groups[1:]
-        else groups[0]
-    )
+        group: dict[str, Any] | None = optimizer.param_groups[0]
+    else:
+        group = _group_of(optimizer, weight)
     if group is None:
         return Needs(0, 0, False)
     flags = [
@@ -90,13 +89,20 @@ def needs_of(optimizer: OptimizerLike, weight: Tensor, device: torch.device) -> 
     return _known[key]
 
 
+@cache
 def _example_of(kind: type[Optimizer]) -> Optimizer:
-    if kind not in _examples:
-        _examples[kind] = kind([torch.empty(2, 2, device="meta", requires_grad=True)])  # type: ignore[call-arg]
-    return _examples[kind]
+    return kind([torch.empty(2, 2, device="meta", requires_grad=True)])  # type: ignore[call-arg]
 
 
-_examples: dict[type[Optimizer], Optimizer] = {}
+_places: WeakKeyDictionary[Optimizer, dict[int, int]] = WeakKeyDictionary()
+
+
+def _group_of(optimizer: Optimizer, weight: Tensor) -> dict[str, Any] | None:
+    groups = optimizer.param_groups
+    if len(_places.get(optimizer, ())) != sum(len(group["params"]) for group in groups):
+        _places[optimizer] = {id(w): at for at, g in enumerate(groups) for w in g["params"]}
+    at = _places.get(optimizer, {}).get(id(weight))
+    return None if at is None else groups[at]
 
 
 def _dry_step(

@@ -41,11 +41,11 @@ class Placement:
             budget = None if policy.budget.is_share else policy.budget.bytes_of(0)
             if not policy.streams_weights(budget, size, self.started_on_device):
                 return False
-            if size > (host_bytes() if limit is None else limit):
+            if size > (room := host_bytes() if limit is None else limit):
                 bound = "the host has" if limit is None else "host_budget is"
                 raise BudgetError(
                     f"too little host memory: the weights, their gradients and the optimizer's "
-                    f"state take {format_bytes(size)}, and {bound} {format_bytes(limit or host_bytes())}"
+                    f"state take {format_bytes(size)}, and {bound} {format_bytes(room)}"
                 )
         self._stream_all(modules, device)
         return True

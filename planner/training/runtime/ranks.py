@@ -8,6 +8,11 @@ import torch.distributed as distributed
 from planner.core.errors import BudgetError
 
 
+def are_several() -> bool:
+    is_started = distributed.is_available() and distributed.is_initialized()
+    return is_started and distributed.get_world_size() > 1
+
+
 def agreed(error: BudgetError | None, group: Any, device: torch.device) -> BudgetError | None:
     """Every rank of the group must call this at the same point, whatever its batch."""
     verdict = torch.tensor(

@@ -15,7 +15,7 @@ from planner.core.errors import BudgetError
 from planner.core.units import format_bytes
 from planner.pytorch_internals import eager
 from planner.training.policy import Policy
-from planner.training.runtime import residents
+from planner.training.runtime import ranks, residents
 from planner.training.runtime.memory import Guard
 from planner.training.runtime.optimizer_needs import OptimizerLike
 from planner.training.runtime.pinned import PinnedPool, measured_link
@@ -115,7 +115,8 @@ class Session:
 
     def streams(self, device: torch.device) -> bool:
         """Leaves the weights on the host, or moves them there, if the policy says so."""
-        is_one_process = not (self.is_sharded or eager.running_ddp())
+        # DDP and FSDP reduce gradients on the device.
+        is_one_process = not (self.is_sharded or ranks.are_several())
         may_stream = self.policy.link is not None and is_one_process and device.type == "cuda"
         return may_stream and self.placement.start(self.policy, self.modules, device)
 
