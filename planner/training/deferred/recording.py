@@ -167,8 +167,11 @@ class Recorder:
         return made[0] if is_single else tuple(made)
 
     def _shapes(self, given: dict[str, Any]) -> Any:
-        with unwatched():
-            return self._function(**tree_map(without_data, given))
+        try:
+            with unwatched():
+                return self._function(**tree_map(without_data, given))
+        except NotImplementedError:  # its result depends on the values
+            raise NotRowwiseError from None
 
     def _wide(self, expression: Expression, like: Tensor, axis: int) -> Wide:
         width = like.shape[axis]

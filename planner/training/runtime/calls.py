@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from planner.core.errors import BudgetError
 from planner.core.units import format_bytes
@@ -15,6 +16,7 @@ from planner.pytorch_internals import autograd, compiler, eager
 from planner.pytorch_internals.dispatch import OpOverload, never_compile
 from planner.recording.pytorch.estimates import operator_costs
 from planner.recording.pytorch.operators import describe, tensors_in
+from planner.training.runtime.memory import Retrying
 from planner.training.runtime.residents import reachable
 from planner.training.runtime.session import Session
 from planner.training.runtime.steps import Step
@@ -161,6 +163,9 @@ class Call:
                 hooks[segment] = _backward_hooks(step, segment)
             node.register_prehook(hooks[segment][0])
             node.register_hook(hooks[segment][1])
+            leaves = (getattr(following, "variable", None) for following, _ in node.next_functions)
+            if step.guard.is_active and any(isinstance(w, Parameter) and w.is_cuda for w in leaves):
+                node.register_hook(hooks[segment][2])
         return has_custom_nodes
 
 
@@ -174,9 +179,13 @@ def _backward_hooks(step: Step, segment: int) -> tuple[Callable[..., None], ...]
     def after(*_: Any) -> None:
         watcher.leave_node()
 
-    never_compile(before)
-    never_compile(after)
-    return before, after
+    def before_sums(*_: Any) -> None:
+        """A tied weight's sum takes new memory. Autograd drops the mode when the node is done."""
+        Retrying(step.guard).watch_node()
+
+    for hook in (hooks := (before, after, before_sums)):
+        never_compile(hook)
+    return hooks
 
 
 class Caller:

@@ -70,6 +70,9 @@ class StepLog:
         self._shared: list[Shared] = []
         self._backward_needs: dict[int, int] = {}  # by eager segment
         self._in_backward, self._backward_segment = Storages(), -1
+        # The gradients that graphs have returned. To look at a storage would stop sums in place.
+        self._passed: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+        self._copied: dict[int, int] = {}  # by eager segment, its results in another layout
         self._saved_bytes = 0  # of the forward pass's storages, when that segment began
 
     @property
@@ -213,15 +216,28 @@ class StepLog:
         need = made.total + more - (self._saved_bytes - self.storages.total)
         self._backward_needs[segment] = max(self._backward_needs.get(segment, 0), need)
 
+    def note_tangents(self, graph: int, tangents: Sequence[Tensor]) -> None:
+        """One that nothing was seen to make is autograd's copy, in the graph's own layout."""
+        segment, made = 2 * graph + 2, self._in_backward
+        if segment < self.segment or segment in self._backward_needs:
+            made.freed()
+            others = (t for t in tangents if id(base_of(t)) not in self._passed)
+            copies = (t for t in others if key_of(t) not in made.numbers)
+            self._copied[segment] = sum(allocated_bytes(t, self.device) for t in copies)
+
+    def note_passed(self, gradients: Sequence[Tensor]) -> None:
+        self._passed.update({id(base): base for base in map(base_of, gradients)})
+
     def record(self, is_measured: bool = False) -> Record:
         eager = list(self.eager)
         for at, segment in enumerate(eager if is_measured else ()):
             # The trace counts the weights' gradients by themselves.
-            if 2 * at not in self._backward_needs:
-                continue
-            need = self._backward_needs[2 * at] - sum(weight.size for weight in segment.weights)
-            need = max(need, 1)
-            eager[at] = segment._replace(backward_least=need, backward_most=need)
+            least, most = segment.backward_least, segment.backward_most
+            if 2 * at in self._backward_needs:
+                own = sum(weight.size for weight in segment.weights)
+                least = most = max(self._backward_needs[2 * at] - own, 1)
+            copied = self._copied.get(2 * at, 0)
+            eager[at] = segment._replace(backward_least=least + copied, backward_most=most + copied)
         parts = tuple(self.entries), tuple(eager), tuple(self._shared)
         return Record(*parts, self.loss_bytes, self.plain_logits_bytes)
 

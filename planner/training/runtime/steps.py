@@ -391,6 +391,8 @@ class Step:
         ):
             self.depart()
         retained = run.retained() if is_retained else None
+        if self.guard.is_active:
+            self.log.note_tangents(index, plain_tensors(tangents))
         run.start_backward(tangents, is_retained)
         run.prefetch()
         earlier = (
@@ -406,6 +408,8 @@ class Step:
             run.execute(alone(run.program).backward(self._is_tight))
         self._next_backward = index - 1
         results = run.backward_results(retained)
+        if self.guard.is_active:
+            self.log.note_passed([t for t in results if isinstance(t, Tensor)])
         self._admit_eager(index, is_forward=False)
         return results
 

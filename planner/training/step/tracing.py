@@ -220,13 +220,17 @@ class _Builder:
             last = self._backward[maker][0] - maker % 2  # a graph counts its own tangents
             for order, (op, size) in enumerate(sorted(gradients)):
                 self._hold(f"shared{at}.grad{order}", size, "gradient", op, op if order else last)
+        watched = frozenset().union(*(eager.weights for eager in self._record.eager))
         for at, eager in enumerate(self._record.eager):
             for weight in sorted(eager.weights):
                 made[weight].append(self._backward[2 * at][0])
         for at, (weight, ops) in enumerate(made.items()):
-            self._hold_gradient(
-                self._residents.names.get(weight.identity, f"input{at}"), weight, ops
-            )
+            name = self._residents.names.get(weight.identity, f"input{at}")
+            self._hold_gradient(name, weight, ops)
+            if weight in watched and not weight.on_host and self._reading != "plain":
+                # Autograd sums into new memory once Python has seen the gradient's storage.
+                for op in sorted(set(sorted(ops)[1:])):
+                    self._hold(f"{name}.sum{op}", weight.size, "workspace", op, op)
 
     def _hold_gradient(self, name: str, weight: Weight, ops: list[int]) -> None:
         """Autograd sums a weight's gradients as they come, and then adds that to what it has."""
