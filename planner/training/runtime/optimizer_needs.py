@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Container, Sequence
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 from weakref import WeakKeyDictionary
 
 import torch
@@ -71,7 +71,7 @@ _known: dict[Any, Needs] = {}
 def needs_of(optimizer: OptimizerLike, weight: Tensor, device: torch.device) -> Needs:
     [local, *_] = plain_tensors([weight])
     if isinstance(optimizer, type):
-        optimizer = _example_of(optimizer)
+        optimizer = _example_of(cast(Any, optimizer))
         group: dict[str, Any] | None = optimizer.param_groups[0]
     else:
         group = _group_of(optimizer, weight)
