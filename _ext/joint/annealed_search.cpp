@@ -108,21 +108,22 @@ Timetable AnnealedSearch::reorder(const RematGoal& goal, const std::vector<i64>&
   }
   run_from(best_, {techniques_, shortest_});
   const i64 peak = start_.schedule.peak;
-  promise_ = static_cast<double>(peak - best_.schedule.peak) / std::max<i64>(peak - settings_.budget, 1);
+  promise_ =
+      static_cast<double>(peak - best_.schedule.peak) / std::max<i64>(peak - settings_.budget, 1);
   go_on([&] { return std::max(kReorderShare * promise_ * promise_, kLeastShare / 2); });
   return result();
 }
 
-Timetable AnnealedSearch::reorder_and_recompute(const RematGoal& goal, Column start, const AnnealedSearch& reordered) {
+Timetable AnnealedSearch::reorder_and_recompute(const RematGoal& goal, Column start,
+                                                const AnnealedSearch& reordered) {
   begin(goal, {measured_with_stall(model_.graph.without_views(start))}, &reordered);
   const double promise = reordered.promise_;
   last_ = reordered.best_;
   best_ = better(best_, last_);
   if (promise > kGainWorthAllWork / 2) run_from(last_, {techniques_, kUsualRun * shortest_});
   run_from(best_, {techniques_, shortest_});
-  go_on([&] {
-    return std::clamp(std::max(promise, gain()) / kGainWorthAllWork, kLeastShare, 1.0);
-  });
+  go_on(
+      [&] { return std::clamp(std::max(promise, gain()) / kGainWorthAllWork, kLeastShare, 1.0); });
   return result();
 }
 
@@ -149,11 +150,13 @@ Timetable AnnealedSearch::recompute_and_offload(const RematGoal& goal, Column st
 double AnnealedSearch::share_left(const AnnealedSearch& on_device, const AnnealedSearch& in_order) {
   // Where reordering took much work it is what matters, so some is left for it in any case.
   const double reordering = on_device.work_ / on_device.most_;
-  const double left = std::max(kAllShares - reordering - in_order.work_ / in_order.most_, kReorderShare * reordering);
+  const double left = std::max(kAllShares - reordering - in_order.work_ / in_order.most_,
+                               kReorderShare * reordering);
   return left * in_order.most_ > in_order.shortest_ ? left : 0;
 }
 
-Timetable AnnealedSearch::use_all(const RematGoal& goal, const AnnealedSearch& on_device, const AnnealedSearch& in_order) {
+Timetable AnnealedSearch::use_all(const RematGoal& goal, const AnnealedSearch& on_device,
+                                  const AnnealedSearch& in_order) {
   begin(goal, in_order.better(in_order.best_, on_device.best_), &in_order);
   carried_ = in_order.carried_;
   last_ = in_order.last_;
@@ -167,7 +170,9 @@ Timetable AnnealedSearch::adjust(const RematGoal& goal) {
   aim_at(goal);
   Run run{techniques_, adjustment_work_, kLeastHeat, kLeastHeat};
   Priced found = annealed(best_, run);
-  const auto misses = [&] { return found.schedule.peak > settings_.budget && !settings_.is_late(); };
+  const auto misses = [&] {
+    return found.schedule.peak > settings_.budget && !settings_.is_late();
+  };
   if (misses() && offloads_) found = better(found, offloaded_within_budget());
   for (int again = 0; again < kAdjustmentRetries && misses(); ++again) {
     run.heat = run.softness *= kRetryHeat;
@@ -186,13 +191,16 @@ void AnnealedSearch::aim_at(const RematGoal& goal) {
   settings_.good_enough = kNegligibleOverhead * cost;
 }
 
-void AnnealedSearch::begin(const RematGoal& goal, const Priced& start, const AnnealedSearch* earlier) {
+void AnnealedSearch::begin(const RematGoal& goal, const Priced& start,
+                           const AnnealedSearch* earlier) {
   aim_at(goal);
   start_ = best_ = last_ = start;
   const double ops = recorded_.finish();
-  most_ = 1 + goal.effort * std::min(kLeastWork + kWorkPerPairOfOps * ops * ops, kMostWork / (1 + ops / kOpsBeyondCache));
+  most_ = 1 + goal.effort * std::min(kLeastWork + kWorkPerPairOfOps * ops * ops,
+                                     kMostWork / (1 + ops / kOpsBeyondCache));
   shortest_ = std::min(kSettlingWork + kRunWorkPerOp * ops, most_ / (2 * kUsualRun));
-  settings_.price = earlier ? earlier->settings_.price : cut_at_peak(recorded_, settings_.budget, kCutWork).price;
+  settings_.price =
+      earlier ? earlier->settings_.price : cut_at_peak(recorded_, settings_.budget, kCutWork).price;
 }
 
 double AnnealedSearch::gain() const {
@@ -249,7 +257,8 @@ Candidate AnnealedSearch::measured_with_stall(const std::vector<int>& steps) {
 }
 
 Candidate AnnealedSearch::filled(const std::vector<int>& steps) {
-  return edited(steps, [&](Offloader& offloader) { offloader.fill(settings_.price / 2, settings_); });
+  return edited(steps,
+                [&](Offloader& offloader) { offloader.fill(settings_.price / 2, settings_); });
 }
 
 // Every byte takes the link the same time, so the link acts as a larger budget: recompute for

@@ -33,7 +33,8 @@ Selection::Selection(const Usage& usage, i64 budget, i64 host_budget)
     : usage_(usage), scarcity_{0}, admitted_(usage.gaps.size(), true) {
   const double worst = std::max<i64>(std::ranges::max(usage.loads) - budget, 1);
   for (i64 load : usage.loads) {
-    scarcity_.push_back(scarcity_.back() + std::max<i64>(load - budget, 0) / worst + kLeastScarcity);
+    scarcity_.push_back(scarcity_.back() + std::max<i64>(load - budget, 0) / worst +
+                        kLeastScarcity);
   }
   double bytes = 1, roots = 1;
   for (auto [first, last] : usage.storages) {
@@ -83,7 +84,8 @@ std::vector<Selection::Choice> Selection::choices(const LinkPrices& prices) cons
       }
       const Gap& gap = gaps[g];
       const bool fetched = usage_.ends_in_fetch(gap), sent = g == longest && gap.written != kNone;
-      const double saved = (fetched ? prices.fetch[gap.right] : 0) + (sent ? prices.send[gap.written + 1] : 0);
+      const double saved =
+          (fetched ? prices.fetch[gap.right] : 0) + (sent ? prices.send[gap.written + 1] : 0);
       if (fetched && gap.left != kNone) choices.push_back({g, g + 1, overhead * saved / room(gap)});
       all_saved += saved;
       all_room += room(gap);
@@ -100,7 +102,9 @@ Away Selection::choose(i64 slack, const LinkPrices& prices) const {
   for (auto [first, last, worth] : choices(prices)) {
     const i64 size = usage_.size(usage_.gaps[first]);
     const i64 most = limit_ - size - (size < kSmall * typical_size_ ? 0 : slack);
-    const auto is_open = [&](int g) { return away[g] && usage_.gaps[g].right - usage_.gaps[g].left > 1; };
+    const auto is_open = [&](int g) {
+      return away[g] && usage_.gaps[g].right - usage_.gaps[g].left > 1;
+    };
     bool fits = true;
     for (int g = first; g < last && fits; ++g) {
       fits = !is_open(g) || loads.most(usage_.gaps[g].left + 1, usage_.gaps[g].right) <= most;

@@ -101,7 +101,8 @@ void Timing::await_sends(double free_until) {
     if (fetch.anchor > step_) break;
     needed = std::max(needed, fetch.send + 1);
   }
-  for (; sends_ended_ < std::ssize(sends_.copies) && sends_.copies[sends_ended_].start != kNone; ++sends_ended_) {
+  for (; sends_ended_ < std::ssize(sends_.copies) && sends_.copies[sends_ended_].start != kNone;
+       ++sends_ended_) {
     const Copy& send = sends_.copies[sends_ended_];
     const bool must = sends_ended_ < needed || (leaving_ && loads_.at(step_) + leaving_ > limit_);
     if (!must && send.arrival > free_until) break;
@@ -114,7 +115,9 @@ void Timing::await_sends(double free_until) {
 // No other fetch is issued while this one waits, so the answer stands until the step that refuses.
 bool Timing::has_room(const Gap& gap, int from) {
   if (from < blocked_until_) return false;
-  const auto is_full = [&](int step) { return loads_.most(step, gap.right) > limit_ - usage_.size(gap); };
+  const auto is_full = [&](int step) {
+    return loads_.most(step, gap.right) > limit_ - usage_.size(gap);
+  };
   if (!is_full(from)) return true;
   const auto steps = std::views::iota(from, gap.right);
   blocked_until_ = from + (std::ranges::partition_point(steps, is_full) - steps.begin());
@@ -158,7 +161,8 @@ void Timing::reprice(LinkPrices& prices, double share) const {
     while (queue.copies[first].queued) --first;
     const int until = std::min(queue.copies[last].anchor + 1, priced_from[way]);
     priced_from[way] = queue.copies[first].anchor;
-    for (int step = priced_from[way]; step < until; ++step) (way ? prices.fetch : prices.send)[step] += share;
+    for (int step = priced_from[way]; step < until; ++step)
+      (way ? prices.fetch : prices.send)[step] += share;
     turn = 2 * queue.copies[first].start + way;
   }
 }
@@ -176,12 +180,14 @@ Timetable Timing::timetable() const {
   std::vector<i64> before;  // each step's place in the timetable, ahead of the views that it needs
   for (int step = 0; step <= usage_.finish(); ++step) {
     before.push_back(timetable.schedule.size());
-    for (; view != views.end() && view->first == step; ++view) timetable.schedule.push_back(view->second);
+    for (; view != views.end() && view->first == step; ++view)
+      timetable.schedule.push_back(view->second);
     if (step < usage_.finish()) timetable.schedule.push_back(usage_.schedule[step]);
   }
   for (const Queue* queue : {&sends_, &fetches_}) {
     for (const Copy& copy : queue->copies) {
-      timetable.add({usage_.gaps[copy.gap].storage, queue == &fetches_, before[copy.start], before[copy.end]});
+      timetable.add({usage_.gaps[copy.gap].storage, queue == &fetches_, before[copy.start],
+                     before[copy.end]});
     }
   }
   return timetable;

@@ -13,7 +13,8 @@ namespace {
 bool only_views(const Graph& graph, i64 op) {
   if (graph.inputs[op].empty() || !graph.updates[op].empty()) return false;
   const auto same = [&](i64 b) { return graph.storage[b] == graph.storage[graph.inputs[op][0]]; };
-  return std::ranges::all_of(graph.inputs[op], same) && std::ranges::all_of(graph.outputs[op], same);
+  return std::ranges::all_of(graph.inputs[op], same) &&
+         std::ranges::all_of(graph.outputs[op], same);
 }
 
 bool overwrites(const Graph& graph, i64 op, i64 storage) {
@@ -56,7 +57,8 @@ void Usage::find_loads() {
   };
   for (std::size_t copy = 0; copy < copies.buffer.size(); ++copy) {
     const bool in_place = copies.written_over[copy] != kNone;
-    hold(copies.buffer[copy], copies.start[copy] + in_place, std::min<i64>(copies.end[copy], finish()));
+    hold(copies.buffer[copy], copies.start[copy] + in_place,
+         std::min<i64>(copies.end[copy], finish()));
   }
   std::vector<char> kept(graph.buffers());
   for (i64 b = 0; b < graph.buffers(); ++b) kept[graph.storage[b]] |= graph.keep[b] != 0;
@@ -82,7 +84,8 @@ void Usage::find_gaps(Column sources) {
     histories[b].may_leave = !graph.is_view(b) && !graph.is_source(b) && graph.size[b] > 0;
   }
   for (i64 i = 0; i < sources.size(); ++i) {
-    histories[sources[i]].may_leave = graph.may_live_on_host(sources[i]) && graph.size[sources[i]] > 0;
+    histories[sources[i]].may_leave =
+        graph.may_live_on_host(sources[i]) && graph.size[sources[i]] > 0;
   }
   // For each view: the last step at which it was known to be of the copy on the device, and the
   // earliest first run among the operators that would make it again, or kNone if they cannot.
@@ -95,7 +98,8 @@ void Usage::find_gaps(Column sources) {
       const int storage = graph.storage[b];
       History& history = histories[storage];
       if (!history.may_leave) return;
-      const bool is_source = graph.is_source(storage), is_first = is_source && history.used == kNone;
+      const bool is_source = graph.is_source(storage),
+                 is_first = is_source && history.used == kNone;
       if (is_first || step - history.used > 1) {
         // A copy cannot be written over in the step that fetches it.
         const int due = step - (!is_source && op != kNone && overwrites(graph, op, storage));
@@ -107,7 +111,8 @@ void Usage::find_gaps(Column sources) {
       if (!is_made_view(b)) return;
       const bool updated_since = is_source && history.written >= remade_from[b];
       if (remade_from[b] == kNone || updated_since) {
-        while (!history.gaps.empty() && history.gaps.back().left >= fresh_at[b]) history.gaps.pop_back();
+        while (!history.gaps.empty() && history.gaps.back().left >= fresh_at[b])
+          history.gaps.pop_back();
       }
       fresh_at[b] = step;
     });
@@ -128,7 +133,8 @@ void Usage::find_gaps(Column sources) {
   for (int b = 0; b < graph.buffers(); ++b) {
     History& history = histories[b];
     if (!history.may_leave) continue;
-    if (graph.is_source(b)) history.gaps.push_back({b, history.used, finish() + 1, history.written});
+    if (graph.is_source(b))
+      history.gaps.push_back({b, history.used, finish() + 1, history.written});
     if (history.gaps.empty()) continue;
     storages.emplace_back(gaps.size(), gaps.size() + history.gaps.size());
     gaps.insert(gaps.end(), history.gaps.begin(), history.gaps.end());

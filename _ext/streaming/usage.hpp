@@ -39,7 +39,9 @@ class Usage {
   void find_loads();
   void find_gaps(Column sources);
   void for_each_read(int step, auto visit) const;
-  bool is_made_view(i64 buffer) const { return graph.is_view(buffer) && graph.producer[buffer] != kNone; }
+  bool is_made_view(i64 buffer) const {
+    return graph.is_view(buffer) && graph.producer[buffer] != kNone;
+  }
 
   std::vector<int> first_run_;
 };
