@@ -170,13 +170,15 @@ def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
+def await_backward_thread(device: torch.device) -> None:
+    """An error on one of autograd's threads is raised while another may still be in a node."""
+    with torch.inference_mode(False), torch.enable_grad(), unwatched():
+        (torch.zeros((), device=device, requires_grad=True) + 1).backward()  # type: ignore[no-untyped-call]
+
+
 def in_custom_function() -> bool:
     """Whether the `forward` of an `autograd.Function` is running."""
     return not (_C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
-
-
-def is_custom_node(node: Any) -> bool:
-    return isinstance(node, torch.autograd.function.BackwardCFunction)
 
 
 def is_compiled_node(node: Any) -> bool:

@@ -10,6 +10,7 @@ import numpy as np
 
 from planner.allocators.torch_model import TorchModel
 from planner.core.budget import Budget, BudgetLike
+from planner.core.errors import NotApplicableError
 from planner.core.parallel import run_all
 from planner.core.trace import Trace
 from planner.core.units import format_bytes
@@ -121,7 +122,10 @@ def _modelled_reserved_bytes(trace: Trace) -> int | None:
     by_cupy = trace.source.get("recorder") in ("cupy-hook", "tensor-pool")
     if by_cupy or trace.recorded_reserved_bytes is not None or "cuda" not in (trace.device or ""):
         return None
-    model = TorchModel(trace)
+    try:
+        model = TorchModel(trace)
+    except NotApplicableError:  # recorded under another allocator
+        return None
     return model.run(model.own_settings, model.recorded_limits).peak_reserved
 
 

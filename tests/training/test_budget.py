@@ -75,6 +75,15 @@ def test_the_least_that_an_error_gives_can_be_met_and_no_gradient_was_made():
         planner.compile(model, least * 9 // 10, **CHEAP)(x)
 
 
+def test_the_batches_of_earlier_steps_do_not_count_on_a_cpu():
+    planned, peaks = planner.compile(model := Stack(), "1GiB", **CHEAP), set()
+    for batch in [rows() for _ in range(4)]:
+        planned(batch).backward()
+        model.zero_grad()
+        peaks.add(planned.peak_bytes)
+    assert len(peaks) == 1
+
+
 @pytest.mark.parametrize("budget", ["auto", "1GiB"])
 def test_an_ample_budget_repeats_nothing(budget):
     planned = planner.compile(Stack(depth=2), budget, **CHEAP)

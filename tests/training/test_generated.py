@@ -18,7 +18,13 @@ SEEDS = range(int(os.environ.get("PLANNER_EXAMPLES", "100")) // 25)
 @pytest.mark.cuda
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_run_keeps_to_any_budget_from_its_least_with_the_plain_results(seed):
-    plain_peak, expected = peak_of(lambda: train(seed, lambda model, _: model, "cuda"))
+    def compiled(model, _):
+        """The order in which a tied weight's gradients are summed depends on the graphs."""
+        for unit in model.blocks if len(model.blocks) > 4 else [model]:
+            unit.compile(**CHEAP)
+        return model
+
+    plain_peak, expected = peak_of(lambda: train(seed, compiled, "cuda"))
     made = []
 
     def trained(budget):

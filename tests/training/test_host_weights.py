@@ -108,7 +108,7 @@ def test_a_step_that_the_scaler_skips_changes_nothing(fused):
     compare(train, fused=fused)
 
 
-def test_after_an_exception_no_update_is_lost_or_applied_twice(monkeypatch):
+def test_after_an_exception_no_update_is_lost_or_applied_twice():
     def fail(*_):
         raise KeyboardInterrupt
 
@@ -124,10 +124,10 @@ def test_after_an_exception_no_update_is_lost_or_applied_twice(monkeypatch):
         optimizer.zero_grad()
         loss_of(model, 1).backward()
         if next(model.parameters()).is_cpu:
-            update, calls = torch.optim.Adam._init_group, iter([False, False, True])
+            update, calls = torch.optim.AdamW._init_group, iter([False, False, True])
             with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
                 patch.setattr(
-                    torch.optim.Adam,
+                    torch.optim.AdamW,
                     "_init_group",
                     lambda *a: fail() if next(calls) else update(*a),
                 )

@@ -1,76 +1,28 @@
-"""One call of a planned model or function, and the eager code that it runs."""
+"""One call of a planned model or function."""
 
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import Parameter
 
 from planner.core.errors import BudgetError
 from planner.core.units import format_bytes
 from planner.pytorch_internals import autograd, compiler, eager
-from planner.pytorch_internals.dispatch import OpOverload, never_compile
-from planner.recording.pytorch.estimates import operator_costs
-from planner.recording.pytorch.operators import describe, tensors_in
-from planner.training.runtime.memory import Retrying
+from planner.recording.pytorch.operators import tensors_in
 from planner.training.runtime.residents import reachable
 from planner.training.runtime.session import Session
 from planner.training.runtime.steps import Step
-from planner.training.tensors import card_of, key_of, plain_tensors
+from planner.training.runtime.watching import Watcher, watch_backward
 
 _active = threading.local()
 
 
 def active_call() -> "Call | None":
     return getattr(_active, "call", None)
-
-
-class _Watcher(eager.EagerMode):  # type: ignore[no-untyped-call]
-    """Notes the operators of a call's eager code, or of one eager segment's backward pass."""
-
-    def __init__(self, step: Callable[[], Step], segment: int | None = None) -> None:
-        super().__init__()
-        self._step, self._segment = step, segment
-
-    def __torch_dispatch__(
-        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        kwargs, step = kwargs or {}, self._step()
-        operator = describe(function) if isinstance(function, OpOverload) else None
-        is_fresh = operator is not None and operator.name == "lift_fresh"  # from torch.tensor()
-        is_idle = operator and (operator.is_view or operator.is_bookkeeping) and not is_fresh
-        is_forward = self._segment is None
-        if is_idle or compiler.is_tracing() or (is_forward and (step.in_backward or step.is_over)):
-            return function(*args, **kwargs)
-        if operator and is_forward:
-            step.before_writes(plain_tensors(operator.written(args, kwargs)))
-        result = step.guard.retrying(lambda: function(*args, **kwargs))
-        inputs = [] if is_fresh else plain_tensors([*args, *kwargs.values()])
-        outputs, workspace = plain_tensors([result]), 0
-        if (
-            operator
-            and operator.is_builtin
-            and not types
-            and not step.is_planned
-            and outputs
-            and inputs
-        ):
-            workspace = operator_costs(
-                function, args, kwargs, result, card_of(step.session.device)
-            )[1]
-        if self._segment is not None:
-            step.log.note_backward(self._segment, outputs, set(map(key_of, inputs)), workspace)
-        else:
-            step.log.note_eager(operator.name if operator else "", inputs, outputs, workspace)
-            step.after_eager()
-        return result
-
-
-never_compile(_Watcher.__torch_dispatch__)
 
 
 class Call:
@@ -93,7 +45,7 @@ class Call:
 
     def watching(self) -> AbstractContextManager[Any]:
         """Also for work that is done inside an operator, where the watcher has been set aside."""
-        return nullcontext() if eager.is_watched() else _Watcher(lambda: self.step)
+        return nullcontext() if eager.is_watched() else Watcher(lambda: self.step)
 
     @contextmanager
     def inside_block(
@@ -116,7 +68,7 @@ class Call:
         finally:
             self.is_cut = False
 
-    def finish(self, result: Any) -> None:
+    def finish(self, result: Any, gives_verdict: bool) -> None:
         step = self.step
         if step.is_over:
             return
@@ -126,66 +78,28 @@ class Call:
             if isinstance(value, Tensor)
         ]
         with eager.without_torch_function(), eager.running_kernels():
-            has_custom_nodes = self._watch_backward(results)
+            watch_backward(step, results, self.first_node)
             given = [value for value in reachable(self._arguments) if isinstance(value, Tensor)]
-            error = step.call_ends(results, given, eager.backward_pass() is None)
+            error = step.call_ends(results, given, gives_verdict)
         if any(tensor.requires_grad for tensor in results):
             error = step.agreed(error)
-        if error and has_custom_nodes and not step.is_distributed:
-            # Only running them shows what they take. This graph is about to be dropped anyway.
-            loss = next(t for t in results if t.requires_grad and t.numel() == 1)
-            with suppress(torch.OutOfMemoryError):
-                torch.autograd.grad(loss, self.session.inventory.trained, allow_unused=True)
         if error:
+            losses = [tensor for tensor in results if tensor.requires_grad and tensor.numel() == 1]
+            if losses and not step.is_distributed:
+                error = self._after_backward(losses[0]) or error
             step.fail()
             raise error
 
-    def _watch_backward(self, results: list[Tensor]) -> bool:
-        """Says whether any of the eager nodes is an `autograd.Function` of the user's."""
-        step, has_custom_nodes = self.step, False
-        pending, seen = [tensor.grad_fn for tensor in results], set()
-        hooks: dict[int, tuple[Callable[..., None], ...]] = {}
-        while pending:
-            node = pending.pop()
-            if (
-                node is None
-                or node in seen
-                or not node.next_functions
-                or autograd.node_number(node) < self.first_node
-            ):
-                continue
-            seen.add(node)
-            pending += [following for following, _ in node.next_functions]
-            if eager.is_compiled_node(node) or eager.home_of(node).startswith("planner."):
-                continue
-            has_custom_nodes |= eager.is_custom_node(node)
-            if (segment := step.segment_of(node)) not in hooks:
-                hooks[segment] = _backward_hooks(step, segment)
-            node.register_prehook(hooks[segment][0])
-            node.register_hook(hooks[segment][1])
-            leaves = (getattr(following, "variable", None) for following, _ in node.next_functions)
-            if step.guard.is_active and any(isinstance(w, Parameter) and w.is_cuda for w in leaves):
-                node.register_hook(hooks[segment][2])
-        return has_custom_nodes
-
-
-def _backward_hooks(step: Step, segment: int) -> tuple[Callable[..., None], ...]:
-    watcher = _Watcher(lambda: step, segment)
-
-    def before(*_: Any) -> None:
-        step.backward_begins()
-        watcher.watch_node()
-
-    def after(*_: Any) -> None:
-        watcher.leave_node()
-
-    def before_sums(*_: Any) -> None:
-        """A tied weight's sum takes new memory. Autograd drops the mode when the node is done."""
-        Retrying(step.guard).watch_node()
-
-    for hook in (hooks := (before, after, before_sums)):
-        never_compile(hook)
-    return hooks
+    def _after_backward(self, loss: Tensor) -> BudgetError | None:
+        """Only running eager nodes shows what they take. Their graph is about to be dropped."""
+        try:
+            if trained := self.session.inventory.trained:
+                torch.autograd.grad(loss, trained, allow_unused=True)
+        except BudgetError as error:
+            return error.with_traceback(None) if error.least_bytes else None
+        except torch.OutOfMemoryError:
+            pass
+        return None
 
 
 class Caller:
@@ -216,14 +130,15 @@ class Caller:
             self._step = weakref.ref(step)
         return step
 
-    def call(self, work: Callable[[Call], Any], arguments: Any) -> Any:
+    def call(self, work: Callable[[Call], Any], arguments: Any, is_whole: bool = True) -> Any:
+        """A call that is only a part of the user's loss leaves the verdict to the backward pass."""
         if call := active_call():  # it is part of a larger call
             return work(call)
         call = Call(self, arguments)
         try:
             with self._opened(call):
                 result = work(call)
-            call.finish(result)
+            call.finish(result, is_whole and eager.backward_pass() is None)
         except torch.OutOfMemoryError as error:
             raise out_of_memory(call.step) from error
         except BaseException as error:
@@ -242,7 +157,7 @@ class Caller:
             stack.enter_context(compiler.dynamo_settings())
             if self.session.streamer.hosted:
                 stack.enter_context(self.session.streamer.on_demand())
-            stack.enter_context(_Watcher(lambda: call.step))
+            stack.enter_context(Watcher(lambda: call.step))
             stack.enter_context(self.eager_mode(call))
             stack.callback(setattr, _active, "call", None)
             _active.call = call

@@ -72,8 +72,8 @@ class StepLog:
         self._in_backward, self._backward_segment = Storages(), -1
         # The gradients that graphs have returned. To look at a storage would stop sums in place.
         self._passed: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+        self._saved_bytes = 0  # of those and the forward pass's storages, when the segment began
         self._copied: dict[int, int] = {}  # by eager segment, its results in another layout
-        self._saved_bytes = 0  # of the forward pass's storages, when that segment began
 
     @property
     def segment(self) -> int:
@@ -207,14 +207,17 @@ class StepLog:
         self.storages.freed()
         if segment != self._backward_segment:
             self._in_backward, self._backward_segment = Storages(), segment
-            self._saved_bytes = self.storages.total
+            self._saved_bytes = self._given_bytes()
         made = self._in_backward
         made.freed()
         for tensor in outputs:
             if (key := key_of(tensor)) not in known and key not in made.numbers:
                 made.add(tensor, 0, allocated_bytes(tensor, self.device))
-        need = made.total + more - (self._saved_bytes - self.storages.total)
+        need = made.total + more - (self._saved_bytes - self._given_bytes())
         self._backward_needs[segment] = max(self._backward_needs.get(segment, 0), need)
+
+    def _given_bytes(self) -> int:
+        return self.storages.total + sum(gradient.nbytes for gradient in self._passed.values())
 
     def note_tangents(self, graph: int, tangents: Sequence[Tensor]) -> None:
         """One that nothing was seen to make is autograd's copy, in the graph's own layout."""
@@ -226,7 +229,8 @@ class StepLog:
             self._copied[segment] = sum(allocated_bytes(t, self.device) for t in copies)
 
     def note_passed(self, gradients: Sequence[Tensor]) -> None:
-        self._passed.update({id(base): base for base in map(base_of, gradients)})
+        bases = (base_of(gradient) for gradient in gradients if gradient.device == self.device)
+        self._passed.update({id(base): base for base in bases})
 
     def record(self, is_measured: bool = False) -> Record:
         eager = list(self.eager)

@@ -168,7 +168,7 @@ class Evaluator:
                 return self._run(call, module, operands, head, is_sum)
 
         with eager.with_subclass_function():
-            return self._caller.call(work, ())  # type: ignore[no-any-return]
+            return self._caller.call(work, (), is_whole=False)  # type: ignore[no-any-return]
 
     def _run(
         self, call: Call, module: GraphModule, operands: list[Tensor], head: Head, is_sum: bool

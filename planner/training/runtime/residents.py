@@ -115,6 +115,7 @@ class Inventory:
         self.names: dict[int, str] = {}
         self._taken: set[str] = set()
         self._tensors: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+        self._inputs: list[weakref.ref[Tensor]] = []  # of the latest step
         self._cached: tuple[Any, Residents] | None = None
 
     @property
@@ -140,6 +141,14 @@ class Inventory:
                         )
                         self._taken.add(name)
                 self.names |= dict.fromkeys(map(id, value.modules()), "")
+
+    def note_inputs(self, tensors: Iterable[Tensor]) -> None:
+        self._inputs += map(weakref.ref, tensors)
+
+    def drop_inputs(self) -> None:
+        """Batches that are kept in a list would otherwise add up from step to step."""
+        while self._inputs:
+            self._tensors.pop(id(self._inputs.pop()()), None)
 
     def everything(self) -> list[Any]:
         return self.tensors + [t for w in self.trained for t in (w.grad, *self.state_of(w))]

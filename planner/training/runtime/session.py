@@ -83,6 +83,7 @@ class Session:
         """Settles the device and where the weights live, and counts what is held."""
         given = [value for value in reachable(arguments) if isinstance(value, Tensor)]
         self.last_step = next(_steps)
+        self.inventory.drop_inputs()
         if not self._is_settled or self.device.type == "cpu":
             self.survey()
             self.use(residents.main_device([*given, *self.inventory.tensors]))

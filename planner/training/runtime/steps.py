@@ -218,7 +218,10 @@ class Step:
                 self._is_tight = True
 
     def abandon(self) -> None:
-        """A new step begins. What is left of this one, as after an exception, is merely held."""
+        """A new step begins. This one is merely held, unless its backward pass has raised."""
+        if self.in_backward:
+            eager.await_backward_thread(self.session.device)
+            self.fail()
         self.depart()
         self.in_backward = False
         self.session.streamer.release()
@@ -272,10 +275,12 @@ class Step:
         self.settle(is_followed=False)
         plain = plain_tensors([*results, *held_by(results)])
         log.note_returned(plain)
-        self._carried = max(self._carried, bytes_on(session.device, [*plain, *given]))
+        carried = [*plain, *given] if self.guard.is_active else plain
+        self._carried = max(self._carried, bytes_on(session.device, carried))
         self._count_older()
         if not self.guard.is_active:  # there the next step counts only what it knows of
             session.inventory.add(map(eager.base_of, plain))
+            session.inventory.note_inputs([*given, *map(eager.base_of, given)])
         trained = [tensor for tensor in results if tensor.requires_grad]
         has_loss = any(tensor.numel() == 1 for tensor in trained)
         if not has_loss and not self.guard.is_active:
@@ -408,8 +413,7 @@ class Step:
             run.execute(alone(run.program).backward(self._is_tight))
         self._next_backward = index - 1
         results = run.backward_results(retained)
-        if self.guard.is_active:
-            self.log.note_passed([t for t in results if isinstance(t, Tensor)])
+        self.log.note_passed([t for t in results if isinstance(t, Tensor)])
         self._admit_eager(index, is_forward=False)
         return results
 

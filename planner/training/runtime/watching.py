@@ -1,0 +1,135 @@
+"""Watching the eager code of a call, in both passes, and the sums that autograd makes for it."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from planner.pytorch_internals import autograd, compiler, eager
+from planner.pytorch_internals.dispatch import OpOverload, never_compile
+from planner.recording.pytorch.estimates import operator_costs
+from planner.recording.pytorch.operators import describe
+from planner.training.runtime.memory import Retrying
+from planner.training.runtime.steps import Step
+from planner.training.tensors import card_of, key_of, plain_tensors
+
+
+class Watcher(eager.EagerMode):  # type: ignore[no-untyped-call]
+    """Notes the operators of a call's eager code, or of one eager segment's backward pass."""
+
+    def __init__(self, step: Callable[[], Step], segment: int | None = None) -> None:
+        super().__init__()
+        self._step, self._segment = step, segment
+
+    def __torch_dispatch__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs, step = kwargs or {}, self._step()
+        operator = describe(function) if isinstance(function, OpOverload) else None
+        is_fresh = operator is not None and operator.name == "lift_fresh"  # from torch.tensor()
+        is_idle = operator and (operator.is_view or operator.is_bookkeeping) and not is_fresh
+        is_forward = self._segment is None
+        if is_idle or compiler.is_tracing() or (is_forward and (step.in_backward or step.is_over)):
+            return function(*args, **kwargs)
+        if operator and is_forward:
+            step.before_writes(plain_tensors(operator.written(args, kwargs)))
+        result = step.guard.retrying(lambda: function(*args, **kwargs))
+        inputs = [] if is_fresh else plain_tensors([*args, *kwargs.values()])
+        outputs, workspace = plain_tensors([result]), 0
+        if (
+            operator
+            and operator.is_builtin
+            and not types
+            and not step.is_planned
+            and outputs
+            and inputs
+        ):
+            workspace = operator_costs(
+                function, args, kwargs, result, card_of(step.session.device)
+            )[1]
+        if self._segment is not None:
+            step.log.note_backward(self._segment, outputs, set(map(key_of, inputs)), workspace)
+        else:
+            step.log.note_eager(operator.name if operator else "", inputs, outputs, workspace)
+            step.after_eager()
+        return result
+
+
+never_compile(Watcher.__torch_dispatch__)
+
+
+def watch_backward(step: Step, results: list[Tensor], first_node: int) -> None:
+    """Hooks the nodes that a call has made.
+
+    Autograd sums gradients in place only where Python has not seen their storage, and never under
+    a mode. So a mode is on for just the sums that involve eager code, which take new memory anyway.
+    """
+    nodes = {node: _is_eager(node) for node in _nodes_behind(results, first_node)}
+    senders = defaultdict(list)
+    for node in nodes:
+        for edge in node.next_functions:
+            if edge[0] is not None and edge[0].next_functions:
+                senders[edge].append(node)
+    meeting = (some for some in senders.values() if len(some) > 1 and any(map(nodes.get, some)))
+    summing = {node for some in meeting for node in some}
+    watched = {w.identity for part in step.log.eager for w in part.weights if not w.on_host}
+    by_segment: dict[int, _Hooks] = {}
+    for node, is_eager in nodes.items():
+        leaves = (getattr(following, "variable", None) for following, _ in node.next_functions)
+        sums_weights = step.guard.is_active and not watched.isdisjoint(map(id, leaves))
+        if not (is_eager or sums_weights or node in summing):
+            continue
+        if (segment := step.segment_of(node)) not in by_segment:
+            by_segment[segment] = _hooks(step, segment)
+        hooks = by_segment[segment]
+        if is_eager:
+            node.register_prehook(hooks.watch)
+        if node in summing:
+            node.register_hook(hooks.watch)
+            continue
+        if is_eager:
+            node.register_hook(hooks.leave)
+        if sums_weights:
+            node.register_hook(hooks.retry)
+
+
+def _nodes_behind(results: list[Tensor], first_node: int) -> Iterator[Any]:
+    pending, seen = [tensor.grad_fn for tensor in results], set()
+    while pending:
+        node = pending.pop()
+        is_inner = node is not None and node not in seen and node.next_functions
+        if is_inner and autograd.node_number(node) >= first_node:
+            seen.add(node)
+            pending += [following for following, _ in node.next_functions]  # type: ignore[union-attr]
+            yield node
+
+
+def _is_eager(node: Any) -> bool:
+    return not (eager.is_compiled_node(node) or eager.home_of(node).startswith("planner."))
+
+
+class _Hooks(NamedTuple):
+    """Autograd drops a mode that is still on when a node and its sums are done."""
+
+    watch: Callable[..., None]
+    leave: Callable[..., None]
+    retry: Callable[..., None]  # for a tied weight's sum, which the trace counts by itself
+
+
+def _hooks(step: Step, segment: int) -> _Hooks:
+    watcher = Watcher(lambda: step, segment)
+
+    def watch(*_: Any) -> None:
+        step.backward_begins()
+        watcher.watch_node()
+
+    def leave(*_: Any) -> None:
+        watcher.leave_node()
+
+    def retry(*_: Any) -> None:
+        Retrying(step.guard).watch_node()
+
+    for hook in (hooks := _Hooks(watch, leave, retry)):
+        never_compile(hook)
+    return hooks
