@@ -1,5 +1,6 @@
 """What `planner.compile` needs of the dispatcher, autograd and modules, around its graphs."""
 
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -174,6 +175,19 @@ def await_backward_thread(device: torch.device) -> None:
     """An error on one of autograd's threads is raised while another may still be in a node."""
     with torch.inference_mode(False), torch.enable_grad(), unwatched():
         (torch.zeros((), device=device, requires_grad=True) + 1).backward()  # type: ignore[no-untyped-call]
+
+
+_refused: deque[tuple[int, ...]] = deque([(0, 0)], 1)
+
+
+@cache
+def note_refusals() -> None:
+    _C._cuda_attach_out_of_memory_observer(lambda *figures: _refused.append(figures))
+
+
+def refused_bytes() -> int:
+    """Of the segment that the CUDA allocator last failed to get, since `note_refusals`."""
+    return _refused[0][1]
 
 
 def in_custom_function() -> bool:

@@ -6,31 +6,22 @@ may hold more than it did, and a capped allocator may have the bytes but no larg
 
 import gc
 import math
-from bisect import bisect_left
 from collections.abc import Callable, Iterable
-from contextlib import suppress
-from itertools import accumulate, takewhile
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
 
-from planner.core.units import round_up
-from planner.pytorch_internals import eager, running
-from planner.training.tensors import UNSPLIT_REMAINDER, plain_tensors
+from planner.pytorch_internals import eager
+from planner.training.runtime import compaction
+from planner.training.runtime.residents import allowed_bytes
+from planner.training.tensors import plain_tensors
 
 Result = TypeVar("Result")
 _WASTEFUL = (0.25, 0.02, 0)  # the share of a segment that is free, at each try at closing gaps
-_MOVES = len(_WASTEFUL)
-_PACKED = 2**28  # the most bytes in a segment that moved tensors share
-
-
-class _Segment(NamedTuple):
-    """Of the allocator's, where every tensor in it may change its address."""
-
-    size: int
-    free: int
-    storages: list[Any]
+_MOVES, _WINDOWS = len(_WASTEFUL), 6  # tries through the host, and before those on the device
+_NEARLY_FULL = 1.25  # times a plan's peak is more than the device allows
+_SLACK, _MOST_FOR_GAPS = 0.01, 0.05  # of the budget; the second is what one step may add
+_MANY_GAPS = 12  # made in one step; each takes the host some milliseconds
 
 
 class Guard:
@@ -40,8 +31,10 @@ class Guard:
         self.bound = 0  # on the bytes that are allocated now
         self.shortfall = 0  # the most by which the plan has been too generous in this step
         self.gaps = 0  # likewise, where the allocator failed for want of a large enough gap
-        self.compactions = 0
-        self.is_fragmenting = False
+        self.compactions = 0  # through the host, in all steps
+        self.gaps_made = 0  # on the device, in this step
+        self.is_prepared = False
+        self._lasting = self._compactions = 0  # when it was last prepared
         # Frees at least that many bytes if it can, and lists what may change its address.
         self.evict: Callable[[int], None] = lambda _: None
         self.movable: Callable[[], Iterable[Any]] = tuple
@@ -57,11 +50,28 @@ class Guard:
         self.bound = self.counters()["current"]
         return self.bound
 
-    def between_passes(self) -> None:
-        """Tensors that last would be cut from the large blocks of the pass before, and pin them."""
-        self.is_fragmenting = self.compactions > 0
-        if self.is_fragmenting:
-            torch.cuda.empty_cache()
+    def prepare(self, lasting: int, peak: int, to_come: int) -> None:
+        """Before a planned step that nearly fills the device, gives the allocator one free segment.
+
+        Gaps merge only inside a segment, and tensors that last pin the segments of earlier steps.
+        """
+        if not (self.is_active and self.budget):
+            return
+        is_same = abs(lasting - self._lasting) <= _SLACK * self.budget
+        if self.is_prepared and is_same and self.compactions == self._compactions:
+            return
+        if _NEARLY_FULL * peak <= (allowed := allowed_bytes(self.device)) and not self.compactions:
+            return
+        with eager.running_kernels(), eager.without_torch_function(), torch.no_grad():
+            self._empty_cache()
+            if self._gap_bytes() > _SLACK * self.budget:
+                compaction.repack(self._segments(), _WASTEFUL[1], 0)
+            room = allowed - torch.cuda.memory_reserved(self.device) - int(_SLACK * self.budget)
+            room -= compaction.small_bytes_to_come(self.device)
+            size = min(room, self.budget - self.refresh()) - to_come
+            compaction.cache_segment(size, self.device)
+        eager.note_refusals()
+        self.is_prepared, self._lasting, self._compactions = True, lasting, self.compactions
 
     def admit(self, size: int) -> None:
         """Makes sure that `size` more bytes are inside the budget, as far as that can be done."""
@@ -74,15 +84,27 @@ class Guard:
 
     def retrying(self, work: Callable[[], Result]) -> Result:
         """`work` must allocate before it writes, as kernels do."""
-        for tries in range(_MOVES + 1):
+        refused, tries = [], 0
+        while True:
             try:
                 return work()
             except torch.OutOfMemoryError:
                 if tries == _MOVES or not self.is_active:
                     raise
+            refused.append(eager.refused_bytes())
             with eager.running_kernels(), eager.without_torch_function(), torch.no_grad():
-                self._compact(tries)
-        raise AssertionError
+                if tries or len(refused) > _WINDOWS or not self._make_gap(refused):
+                    self._compact(tries)
+                    tries += 1
+
+    def _make_gap(self, sizes: list[int]) -> bool:
+        """A kernel's first result may have taken the gap that was made for its second."""
+        if not (self.is_prepared and self.budget):
+            return False
+        self.gaps_made += 1
+        if self.gaps_made > _MANY_GAPS:
+            self.gaps = max(self.gaps, int(_SLACK * self.budget))
+        return compaction.make_gap(self.device, plain_tensors(self.movable()), sizes, self.budget)
 
     def _compact(self, tries: int) -> None:
         self.compactions += 1
@@ -90,60 +112,21 @@ class Guard:
             gc.collect()
         if tries == _MOVES - 1:
             self.evict(torch.cuda.memory_allocated(self.device))
+        self._empty_cache()
+        gaps = self._gap_bytes()
+        if self.is_prepared and self.budget:  # and that was not enough
+            self.gaps = max(self.gaps, min(gaps // 2, int(_MOST_FOR_GAPS * self.budget)))
+        compaction.repack(self._segments(), _WASTEFUL[tries], (0, 2 * gaps, math.inf)[tries])
+
+    def _empty_cache(self) -> None:
         torch.cuda.synchronize(self.device)
         torch.cuda.empty_cache()
-        gaps = torch.cuda.memory_reserved(self.device) - self.refresh()
-        if self.is_fragmenting:  # starting each pass with an empty cache was not enough
-            self.gaps = max(self.gaps, gaps // 2)
-        segments = self._movable_segments(plain_tensors(self.movable()))
-        # Emptying a segment frees its gaps. Emptying a full one lets its tensors fill other gaps.
-        chosen = [s for s in segments if s.free > _WASTEFUL[tries] * s.size]
-        filling = (2 * gaps, math.inf)[tries == _MOVES - 1] if tries else 0
-        full = (s for s in segments if s.free <= _WASTEFUL[tries] * s.size)
-        for segment in sorted(full, key=lambda s: max(storage.nbytes() for storage in s.storages)):
-            if (filling := filling - segment.size) >= 0:
-                chosen.append(segment)
-        _move([storage for segment in chosen for storage in segment.storages])
 
-    def _movable_segments(self, tensors: list[Tensor]) -> list[_Segment]:
-        found = (tensor.untyped_storage() for tensor in tensors if tensor.device == self.device)
-        storages = {s.data_ptr(): s for s in found if s.resizable() and s.nbytes()}
-        addresses, segments = sorted(storages), []
-        for segment in torch.cuda.memory_snapshot():  # type: ignore[no-untyped-call]
-            start, size = segment["address"], segment["total_size"]
-            inside = addresses[bisect_left(addresses, start) : bisect_left(addresses, start + size)]
-            if inside and len(inside) == sum(b["state"] != "inactive" for b in segment["blocks"]):
-                free = size - segment["allocated_size"]
-                segments.append(_Segment(size, free, [storages[address] for address in inside]))
-        return segments
+    def _gap_bytes(self) -> int:
+        return torch.cuda.memory_reserved(self.device) - self.refresh()
 
-
-def _move(storages: list[Any]) -> None:
-    """By way of the host, since the device has no room for a second copy. Views stay valid."""
-    copies = []
-    try:
-        for storage in storages:
-            copies.append((storage, running.bytes_of(storage).cpu()))
-            running.resize(storage, 0)
-        torch.cuda.empty_cache()
-    finally:
-        copies.sort(key=lambda entry: -len(entry[1]))
-        packed = 0  # bytes that are left of the segment which is being filled
-        for at, (storage, copy) in enumerate(copies):
-            if _PACKED > len(copy) > max(packed, UNSPLIT_REMAINDER):
-                packed = _open_segment([len(other) for _, other in copies[at:]], storage.device)
-            packed -= round_up(len(copy), 512)
-            running.resize(storage, len(copy))
-            running.bytes_of(storage).copy_(copy)
-
-
-def _open_segment(sizes: list[int], device: torch.device) -> int:
-    """Left to itself, the allocator puts two tensors of 9 MiB into a segment of 20."""
-    large = (round_up(size, 512) for size in sizes if size > UNSPLIT_REMAINDER)
-    size = max(takewhile(lambda total: total <= _PACKED, accumulate(large)), default=0)
-    with suppress(torch.OutOfMemoryError):
-        torch.empty(size, dtype=torch.uint8, device=device)  # it goes to the cache at once
-    return size
+    def _segments(self) -> list[compaction.Segment]:
+        return compaction.segments_of(self.device, plain_tensors(self.movable()))
 
 
 class Retrying(eager.EagerMode):  # type: ignore[no-untyped-call]

@@ -220,7 +220,6 @@ class _Slice:
 def _step_slices(session: Session, optimizer: Optimizer, slices: list[list[Member]]) -> None:
     assert session.outcome
     hosted, done = session.streamer.hosted, _applied.setdefault(optimizer, {})
-    session.guard.between_passes()
     if (found := getattr(optimizer, "found_inf", None)) is not None:
         found.clamp_(max=1)  # GradScaler adds one for each device, and fused kernels skip only at 1
     session.pool.reserve(

@@ -94,9 +94,14 @@ def capacity(device: torch.device) -> int:
     """What this process can have of the device."""
     if device.type == "cpu":
         return int(host_bytes() * _USABLE_SHARE)
+    return int(allowed_bytes(device) * _USABLE_SHARE)
+
+
+def allowed_bytes(device: torch.device) -> int:
+    """The most that the allocator can reserve."""
     free, total = torch.cuda.mem_get_info(device)
-    allowed = total * torch.cuda.get_per_process_memory_fraction(device)
-    return int(min(free + torch.cuda.memory_reserved(device), allowed) * _USABLE_SHARE)
+    cap = int(total * torch.cuda.get_per_process_memory_fraction(device))
+    return min(free + torch.cuda.memory_reserved(device), cap)
 
 
 @functools.cache

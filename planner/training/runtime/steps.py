@@ -54,11 +54,13 @@ class Step:
         self._unsettled: list[int] = []  # graphs whose inputs the user's code may yet let go of
         self._is_tight = False
         self._kept = self._checkpoints = self._carried = 0
+        self.guard.shortfall = self.guard.gaps = self.guard.gaps_made = 0
+        self.use_guard()
+        if (last := session.outcome) and eager.backward_pass() is None:
+            lasting = held.total - held.to_come - sum(held.gradients.values())
+            self.guard.prepare(lasting, min(last.budget, last.plain[0]), held.to_come)
         self._counters = self.guard.counters()  # as they were when a call last returned
         self._peak_before, self._live_at_return = self._counters["peak"], 0
-        self.guard.shortfall = self.guard.gaps = 0
-        self.guard.between_passes()
-        self.use_guard()
 
     def use_guard(self) -> None:
         session, inventory, step = self.session, self.session.inventory, weakref.ref(self)
@@ -372,7 +374,6 @@ class Step:
         self.in_backward, self.is_over = True, False
         self.use_guard()
         self.log.note_dropped()
-        self.guard.between_passes()
         eager.after_backward(self._backward_ends)
         if self.guard.is_active:
             outside = self._outside_bytes(self.guard.counters())
