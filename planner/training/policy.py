@@ -27,6 +27,7 @@ class Outlook(NamedTuple):
     budget: int
     lean: int  # if every other graph keeps only its checkpoints
     plain: int  # if nothing is repeated
+    sent: int = 0  # the checkpoints that `lean` leaves out, since they could wait on the host
 
     @property
     def free(self) -> int:
@@ -85,12 +86,12 @@ class Policy:
         return self.split is not False
 
     def parts(
-        self, rows: int, free: int, part_bytes: Callable[[int], int], fits: Callable[[int], bool]
+        self, rows: int, spare: int, part_bytes: Callable[[int], int], fits: Callable[[int], bool]
     ) -> int:
         """The fewest parts that fit, and leave room for activations while they are efficient."""
         count = 1
         while rows // (2 * count) >= _FEWEST_ROWS or 2 * count <= min(rows, 8):
-            is_greedy = part_bytes(count) > _PART_SHARE * free and rows // count > _EFFICIENT_ROWS
+            is_greedy = part_bytes(count) > _PART_SHARE * spare and rows // count > _EFFICIENT_ROWS
             if count > 1 and not is_greedy and fits(count):
                 break
             count *= 2

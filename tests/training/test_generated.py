@@ -10,7 +10,7 @@ torch = pytest.importorskip("torch")
 
 from tests.support.budgets import least_for, peak_of, within  # noqa: E402
 from tests.support.compiling import CHEAP  # noqa: E402
-from tests.support.generated_models import train  # noqa: E402
+from tests.support.generated_models import Model, train  # noqa: E402
 
 SEEDS = range(int(os.environ.get("PLANNER_EXAMPLES", "100")) // 25)
 
@@ -18,14 +18,8 @@ SEEDS = range(int(os.environ.get("PLANNER_EXAMPLES", "100")) // 25)
 @pytest.mark.cuda
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_run_keeps_to_any_budget_from_its_least_with_the_plain_results(seed):
-    def compiled(model, _):
-        """The order in which a tied weight's gradients are summed depends on the graphs."""
-        for unit in model.blocks if len(model.blocks) > 4 else [model]:
-            unit.compile(**CHEAP)
-        return model
-
-    plain_peak, expected = peak_of(lambda: train(seed, compiled, "cuda"))
-    made = []
+    plain_peak, expected = peak_of(lambda: train(seed, lambda model, _: model, "cuda"))
+    made, model = [], Model(seed)
 
     def trained(budget):
         def wrap(model, optimizer):
@@ -39,7 +33,9 @@ def test_a_run_keeps_to_any_budget_from_its_least_with_the_plain_results(seed):
     for budget in (least, (least + plain_peak) // 2, max(least, 2 * plain_peak)):
         with within(budget, capped=False):
             found, is_split = trained(budget)
-        tolerance = {"rtol": 1e-4, "atol": 1e-5} if is_split else {"rtol": 0, "atol": 0}
+        # A graph sums its own gradients of a tied weight first, as under `torch.compile`.
+        is_reordered = is_split or (model.calls > 1 and model.head.weight is model.embedding.weight)
+        tolerance = {"rtol": 1e-4, "atol": 1e-5} if is_reordered else {"rtol": 0, "atol": 0}
         torch.testing.assert_close(found, expected, **tolerance)
 
 

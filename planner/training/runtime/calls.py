@@ -86,20 +86,9 @@ class Call:
         if error:
             losses = [tensor for tensor in results if tensor.requires_grad and tensor.numel() == 1]
             if losses and not step.is_distributed:
-                error = self._after_backward(losses[0]) or error
+                error = step.measured_error(losses[0]) or error
             step.fail()
             raise error
-
-    def _after_backward(self, loss: Tensor) -> BudgetError | None:
-        """Only running eager nodes shows what they take. Their graph is about to be dropped."""
-        try:
-            if trained := self.session.inventory.trained:
-                torch.autograd.grad(loss, trained, allow_unused=True)
-        except BudgetError as error:
-            return error.with_traceback(None) if error.least_bytes else None
-        except torch.OutOfMemoryError:
-            pass
-        return None
 
 
 class Caller:

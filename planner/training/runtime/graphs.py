@@ -343,7 +343,7 @@ class _Passes:
 
         count = call.session.policy.parts(
             max((loop.rows for loop in loops), default=1),
-            free,
+            free - outlook.sent,
             lambda count: max(loop.whole_bytes for loop in loops) // count,
             lambda count: count >= choice.parts and alone(split(count)).fits(free),
         )

@@ -4,6 +4,7 @@ import weakref
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import nullcontext
 from functools import partial
+from types import CodeType
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from planner.training.runtime.memory import Guard
 from planner.training.runtime.pinned import PinnedPool
 from planner.training.runtime.transfers import Fetch, HostCopy, send
 from planner.training.runtime.weights import HostView, Streamer, modified_error
-from planner.training.step.program import Instruction, Program
+from planner.training.step.program import Instruction, Kernel, Program
 from planner.training.step.script import on_host
 from planner.training.tensors import copy_of, key_of
 
@@ -58,9 +59,15 @@ class Run:
                 else:
                     failed = False
                 if failed:  # outside the handler, whose traceback holds the kernel's tensors
-                    guard.retrying(partial(exec, code, namespace, values))
+                    guard.retrying(partial(self._again, code, kernel))
                 guard.bound += leaves
         self.reading = ()
+
+    def _again(self, code: CodeType, kernel: Kernel) -> None:
+        """The try that failed may have left some of its results."""
+        for name in set(kernel.makes).difference(kernel.reads):
+            self.values.pop(name, None)
+        exec(code, self.program.namespace, self.values)
 
     def _limit_tuning(self, kernel: Any, takes: int) -> None:
         _have_run.add(kernel)
@@ -91,7 +98,7 @@ class Run:
             ):
                 self._watch(name, result.detach())
         for name in program.checkpoints.intersection(program.inputs):
-            if not isinstance(value := values[name], Tensor):
+            if not isinstance(value := values.get(name), Tensor):  # it may be on the host already
                 continue
             if name in self.fetched and (weight := streamer.weight_behind(value)) is not None:
                 self.absent[name] = HostView(streamer, weight, values.pop(name))
@@ -132,6 +139,8 @@ class Run:
         for name in self.program.checkpoints.intersection(self.program.inputs, self.values):
             old = self.values[name]
             if isinstance(old, Tensor) and name not in self.fetched and key_of(old) in storages:
+                if sending := self.values.get(on_host(name)):
+                    sending.finish_sending()
                 self.values[name] = copy_of(old)
                 self._versions.pop(name, None)
 

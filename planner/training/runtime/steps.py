@@ -8,6 +8,7 @@ memory. The step is recorded either way, and the record is what the next plan is
 import weakref
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -31,6 +32,7 @@ from planner.training.step.script import Script
 from planner.training.tensors import UNSPLIT_REMAINDER, bytes_on, key_of, plain_tensors
 
 _TOLERANCE = 0.002  # of the budget, by which eager code may exceed what was planned for
+_DOUBT = 0.01  # of the budget, for what an outlook cannot see and the step's trace will
 _NEAR = 0.05  # of the budget
 _OVERSIZED_BYTES = 4 * UNSPLIT_REMAINDER
 _UNSEEN_LOSS_COPIES = 4  # of a result, for a loss outside the call, where there are no counters
@@ -53,6 +55,7 @@ class Step:
         self._next_backward = 0
         self._unsettled: list[int] = []  # graphs whose inputs the user's code may yet let go of
         self._is_tight = False
+        self._measured: list[BudgetError] | None = None  # takes a verdict in place of the user
         self._kept = self._checkpoints = self._carried = 0
         self.guard.shortfall = self.guard.gaps = self.guard.gaps_made = 0
         self.use_guard()
@@ -108,9 +111,8 @@ class Step:
         lean += now + (0 if session.policy.link else self._checkpoints)
         plain += now + self._kept + self._checkpoints
         budget = session.budget_bytes(plain + self.held.host_bytes + beside)
-        return Outlook(
-            budget, lean + session.gaps + session.margin([own] if own else [], budget), plain
-        )
+        lean += session.gaps + session.margin([own] if own else [], budget) + int(_DOUBT * budget)
+        return Outlook(budget, lean, plain, self._checkpoints if session.policy.link else 0)
 
     def has_room(self, size: int) -> bool:
         guard = self.guard
@@ -454,8 +456,21 @@ class Step:
             error = self._verdict(outcome)
         self.depart()
         self._peak_before = self.guard.counters()["peak"]
-        if error := self.agreed(error):
+        if (error := self.agreed(error)) and self._measured is not None:
+            self._measured.append(error)
+        elif error:
+            for weight in session.inventory.trained:  # or another try would add to these
+                if id(weight) not in self.held.accumulating:
+                    weight.grad = None
             raise error
+
+    def measured_error(self, loss: Tensor) -> BudgetError | None:
+        """Only a backward pass shows what eager nodes take. This step is about to be dropped."""
+        self._measured = []
+        with suppress(BudgetError, torch.OutOfMemoryError):
+            if trained := self.session.inventory.trained:
+                torch.autograd.grad(loss, trained, allow_unused=True)
+        return self._measured.pop() if self._measured else None
 
     def clean_up(self) -> None:
         while self.cleanups:

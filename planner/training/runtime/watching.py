@@ -1,18 +1,20 @@
 """Watching the eager code of a call, in both passes, and the sums that autograd makes for it."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from planner.pytorch_internals import autograd, compiler, eager
 from planner.pytorch_internals.dispatch import OpOverload, never_compile
 from planner.recording.pytorch.estimates import operator_costs
 from planner.recording.pytorch.operators import describe
-from planner.training.runtime.memory import Retrying
 from planner.training.runtime.steps import Step
-from planner.training.tensors import card_of, key_of, plain_tensors
+from planner.training.tensors import card_of, key_of, plain_tensors, span_length
+
+_ADD = torch.ops.aten.add.Tensor
 
 
 class Watcher(eager.EagerMode):  # type: ignore[no-untyped-call]
@@ -21,6 +23,7 @@ class Watcher(eager.EagerMode):  # type: ignore[no-untyped-call]
     def __init__(self, step: Callable[[], Step], segment: int | None = None) -> None:
         super().__init__()
         self._step, self._segment = step, segment
+        self.spare: Container[int] = ()  # the storages of gradients that a sum may overwrite
 
     def __torch_dispatch__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
@@ -32,6 +35,8 @@ class Watcher(eager.EagerMode):  # type: ignore[no-untyped-call]
         is_forward = self._segment is None
         if is_idle or compiler.is_tracing() or (is_forward and (step.in_backward or step.is_over)):
             return function(*args, **kwargs)
+        if function is _ADD and self._may_overwrite(*args, **kwargs):
+            return args[1].add_(args[0])
         if operator and is_forward:
             step.before_writes(plain_tensors(operator.written(args, kwargs)))
         result = step.guard.retrying(lambda: function(*args, **kwargs))
@@ -55,6 +60,11 @@ class Watcher(eager.EagerMode):  # type: ignore[no-untyped-call]
             step.after_eager()
         return result
 
+    def _may_overwrite(self, total: Tensor, new: Any, **alpha: Any) -> bool:
+        is_spare = type(new) is Tensor and new.layout == torch.strided and key_of(new) in self.spare
+        is_alike = is_spare and type(total) is Tensor and total.layout == new.layout
+        return is_alike and (total.shape, total.dtype) == (new.shape, new.dtype) and not alpha
+
 
 never_compile(Watcher.__torch_dispatch__)
 
@@ -62,8 +72,8 @@ never_compile(Watcher.__torch_dispatch__)
 def watch_backward(step: Step, results: list[Tensor], first_node: int) -> None:
     """Hooks the nodes that a call has made.
 
-    Autograd sums gradients in place only where Python has not seen their storage, and never under
-    a mode. So a mode is on for just the sums that involve eager code, which take new memory anyway.
+    Autograd sums gradients in place only where Python has not seen their storage. So the sums that
+    involve eager code are watched too, and are made in the newer gradient where that is safe.
     """
     nodes = {node: _is_eager(node) for node in _nodes_behind(results, first_node)}
     senders = defaultdict(list)
@@ -77,21 +87,16 @@ def watch_backward(step: Step, results: list[Tensor], first_node: int) -> None:
     by_segment: dict[int, _Hooks] = {}
     for node, is_eager in nodes.items():
         leaves = (getattr(following, "variable", None) for following, _ in node.next_functions)
-        sums_weights = step.guard.is_active and not watched.isdisjoint(map(id, leaves))
-        if not (is_eager or sums_weights or node in summing):
+        sums = node in summing or not watched.isdisjoint(map(id, leaves))
+        if not (is_eager or sums):
             continue
         if (segment := step.segment_of(node)) not in by_segment:
             by_segment[segment] = _hooks(step, segment)
         hooks = by_segment[segment]
         if is_eager:
             node.register_prehook(hooks.watch)
-        if node in summing:
-            node.register_hook(hooks.watch)
-            continue
-        if is_eager:
-            node.register_hook(hooks.leave)
-        if sums_weights:
-            node.register_hook(hooks.retry)
+        is_users = is_eager and eager.home_of(node)  # it may keep the gradients that it returns
+        node.register_hook(hooks.leave if not sums else hooks.watch if is_users else hooks.sum)
 
 
 def _nodes_behind(results: list[Tensor], first_node: int) -> Iterator[Any]:
@@ -114,7 +119,7 @@ class _Hooks(NamedTuple):
 
     watch: Callable[..., None]
     leave: Callable[..., None]
-    retry: Callable[..., None]  # for a tied weight's sum, which the trace counts by itself
+    sum: Callable[..., None]
 
 
 def _hooks(step: Step, segment: int) -> _Hooks:
@@ -122,14 +127,32 @@ def _hooks(step: Step, segment: int) -> _Hooks:
 
     def watch(*_: Any) -> None:
         step.backward_begins()
+        watcher.spare = ()
         watcher.watch_node()
 
     def leave(*_: Any) -> None:
         watcher.leave_node()
 
-    def retry(*_: Any) -> None:
-        Retrying(step.guard).watch_node()
+    def before_sums(made: Sequence[Any], given: Sequence[Any]) -> None:
+        watch()
+        if not torch.is_grad_enabled():
+            watcher.spare = _spare(made, given)
 
-    for hook in (hooks := _Hooks(watch, leave, retry)):
+    for hook in (hooks := _Hooks(watch, leave, before_sums)):
         never_compile(hook)
     return hooks
+
+
+def _spare(made: Sequence[Any], given: Sequence[Any]) -> set[int]:
+    """The storages of a node's results that it has made itself, each for one edge."""
+    uses = Counter(map(key_of, plain_tensors([*made, *given])))
+    dense = (t for t in made if type(t) is Tensor and t.layout == torch.strided)
+    return {
+        key_of(tensor)
+        for tensor in dense
+        if uses[key_of(tensor)] == 1
+        and tensor.nbytes
+        == tensor.untyped_storage().nbytes()
+        == span_length(tensor) * tensor.itemsize
+        and eager.is_sole_user(tensor)
+    }

@@ -78,12 +78,15 @@ def _fetches(
     for graph, first, count in passes:
         is_turn = first == step.backward_starts[graph] and before <= place[step.forward_starts[-1]]
         before = place[step.backward_starts[-1] - 1] if is_turn else before
+        # A repeat may come in the turn before.
+        works = (step.work[op] for op in steps[before : place[first]])
+        early = (at for at, w in enumerate(works, before) if w and w.graph == graph)
+        needed = next(early, place[first]) if first == step.backward_starts[graph] else place[first]
         for name in sorted(
             {hosted[w.identity].name for w in entries[graph].fetched if w.identity in hosted}
         ):
-            transfers.append(
-                Transfer(name, "device", max(before, dropped.get(name, 0)), place[first])
-            )
+            start = max(before, dropped.get(name, 0))
+            transfers.append(Transfer(name, "device", start, max(start, needed)))
             ops[first + count - 1].inputs = [*ops[first + count - 1].inputs, name]
             dropped[name] = place[first + count - 1] + 1
         before = place[first]

@@ -177,9 +177,11 @@ class Plans:
         candidates = []
         if (operand_floor if self.link else memory_floor)(request).bytes <= (request.budget or 0):
             searched = Solution(self.record, step, *_searched(request, _EFFORT), residents)
-            # A weight that is fetched or gathered is there only during its own graph's turns.
+            # A gathered weight is there only during its graph's turns, and a fetched one before too.
             fetching = {at for at, entry in enumerate(self.record.entries) if entry.fetched}
-            if not fetching or searched.script.keeps_to_turns(fetching):
+            if not fetching or searched.script.keeps_to_turns(
+                fetching, lead=int(bool(residents.hosted))
+            ):
                 candidates.append(searched)
         if not candidates or candidates[0].needed > free or candidates[0].cost > step.trace.cost:
             candidates.append(self.lean(residents, free))

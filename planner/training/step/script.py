@@ -18,10 +18,11 @@ class Script:
     # The forward passes, and then the backward ones, last first. A piece names its graph.
     turns: list[list[tuple[int, list[Instruction]]]]
 
-    def keeps_to_turns(self, graphs: Container[int]) -> bool:
-        """Whether each of these graphs computes only in its own turns."""
+    def keeps_to_turns(self, graphs: Container[int], lead: int) -> bool:
+        """Whether these graphs compute only in their own turns, or `lead` before the second."""
+        last = len(self.turns) - 1
         return all(
-            graph in (at, len(self.turns) - 1 - at) or not any(i.kernel.cost for i in piece)
+            at == graph or 0 <= last - graph - at <= lead or not any(i.kernel.cost for i in piece)
             for at, turn in enumerate(self.turns)
             for graph, piece in turn
             if graph in graphs

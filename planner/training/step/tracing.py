@@ -60,8 +60,9 @@ class _Builder:
     def build(self) -> StepTrace:
         record = self._record
         segments = range(2 * len(record.entries) + 1)
-        taken = defaultdict(list)
+        given, taken = defaultdict(list), defaultdict(list)
         for at, own in record.handed_over.items():
+            given[2 * own[0]].append(own)
             taken[record.shared[at].freed].append(own)
         for segment in segments:
             first = len(self._ops)
@@ -70,8 +71,9 @@ class _Builder:
                     self._add(segment // 2, kernel, "forward")
             else:
                 self._add_eager("eager code", "forward")
-                # From here on these are the plan's, which may send them to the host.
-                self._ops[-1].outputs = [self._add_value(*own, "forward") for own in taken[segment]]
+                # Such an input is the plan's to free or send, once eager code has let go of it.
+                self._ops[-1].outputs = [self._add_value(*own, "forward") for own in given[segment]]
+                self._ops[-1].inputs = [buffer_id(*own) for own in taken[segment]]
             self._forward[segment] = first, len(self._ops) - 1
         turn = len(self._ops)
         # What code outside the calls takes is gone before their own backward pass takes its share.
@@ -107,9 +109,7 @@ class _Builder:
         op.inputs = [
             buffer_id(graph, name)
             for name in reads
-            if name not in program.outside
-            or name in program.tangents
-            or (name in entry.owned and phase == "backward")
+            if name not in program.outside or name in program.tangents or name in entry.owned
         ]
         op.meta = {"flops": kernel.flops} if kernel.flops else None
         for name in kernel.makes:
@@ -170,8 +170,8 @@ class _Builder:
             if shared.first_eager_use is not None:
                 uses.append(self._backward[shared.first_eager_use][1])
             last: int | None = max(uses, default=self._backward[shared.born + shared.born % 2][1])
-            if at in owned and shared.freed:
-                last = self._forward[shared.freed][0] - 1
+            if at in owned:
+                last = self._forward[2 * owned[at][0]][0] - 1
             elif shared.freed is not None:
                 # With no plan to hold the checkpoints, it may be freed early yet be saved.
                 last = max(self._forward[shared.freed][1], self._last_read.get(at, 0))
@@ -220,17 +220,12 @@ class _Builder:
             last = self._backward[maker][0] - maker % 2  # a graph counts its own tangents
             for order, (op, size) in enumerate(sorted(gradients)):
                 self._hold(f"shared{at}.grad{order}", size, "gradient", op, op if order else last)
-        watched = frozenset().union(*(eager.weights for eager in self._record.eager))
         for at, eager in enumerate(self._record.eager):
             for weight in sorted(eager.weights):
                 made[weight].append(self._backward[2 * at][0])
         for at, (weight, ops) in enumerate(made.items()):
             name = self._residents.names.get(weight.identity, f"input{at}")
             self._hold_gradient(name, weight, ops)
-            if weight in watched and not weight.on_host and self._reading != "plain":
-                # Autograd sums into new memory once Python has seen the gradient's storage.
-                for op in sorted(set(sorted(ops)[1:])):
-                    self._hold(f"{name}.sum{op}", weight.size, "workspace", op, op)
 
     def _hold_gradient(self, name: str, weight: Weight, ops: list[int]) -> None:
         """Autograd sums a weight's gradients as they come, and then adds that to what it has."""
