@@ -193,6 +193,14 @@ def test_logits_read_after_the_update_are_those_of_the_call(name):
     torch.testing.assert_close(READS[name](logits), expected, atol=2e-3, rtol=0)
 
 
+def test_comparing_with_whole_logits_of_the_users_is_no_budget_error():
+    model = model_of()
+    whole = model(TOKENS).detach()
+    logits = planner.compile(model, whole.nbytes, **CHEAP)(TOKENS)
+    logits.logsumexp(-1).mean().backward()
+    assert (logits.detach() - whole).abs().max() < 1e-4
+
+
 def test_a_write_through_data_is_an_error_and_no_wrong_value():
     model = model_of()
     logits = planner.compile(model, "1GiB", split=True, **CHEAP)(TOKENS)

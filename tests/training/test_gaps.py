@@ -73,7 +73,7 @@ def test_the_sum_of_a_tied_weights_gradients_takes_no_third_copy():
 
 
 class Forked(Tied):
-    """Eager code reads the last block's result three times, and passes one gradient to two edges."""
+    """Eager code reads the last block's result three times, and gives two edges one gradient."""
 
     def forward(self, x):
         for block in self.blocks:

@@ -165,7 +165,11 @@ class Evaluator:
                 call.watching(),
             ):
                 operands = values_of(leaves, self._caller.session.streamer.fetched, is_watched)
-                return self._run(call, module, operands, head, is_sum)
+                results = self._run(call, module, operands, head, is_sum)
+            if not any(result.requires_grad for result in results):
+                of_rows = (t for t, leaf in zip(operands, leaves, strict=True) if leaf.has_rows)
+                call.step.holds_whole_logits |= any(t.shape[-1:] == (head.width,) for t in of_rows)
+            return results
 
         with eager.with_subclass_function():
             return self._caller.call(work, (), is_whole=False)  # type: ignore[no-any-return]

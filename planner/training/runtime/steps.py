@@ -337,12 +337,10 @@ class Step:
         return session.outcome_of(session.plans_for(record), self.held, plain)
 
     def _verdict(self, outcome: Outcome) -> BudgetError | None:
-        if (
-            not outcome.plans.record.trains
-            and self.session.policy.budget.is_share
-            and not self.session.highest_plain
-        ):
-            return None  # a share is of training's peak, which is yet to be seen
+        # A share is of training's peak, which may be yet to be seen.
+        is_unknown = self.session.policy.budget.is_share and not self.session.highest_plain
+        if not outcome.plans.record.trains and (is_unknown or self.holds_whole_logits):
+            return None
         free = outcome.budget - self.held.total
         excess = outcome.plans.lean(self.held, free, "least").needed - free
         # A trace errs on the high side, so in a near miss the allocator's own figure decides.

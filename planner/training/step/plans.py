@@ -177,7 +177,7 @@ class Plans:
         candidates = []
         if (operand_floor if self.link else memory_floor)(request).bytes <= (request.budget or 0):
             searched = Solution(self.record, step, *_searched(request, _EFFORT), residents)
-            # A gathered weight is there only during its graph's turns, and a fetched one before too.
+            # A gathered weight is there only in its graph's turns. A fetched one comes earlier.
             fetching = {at for at, entry in enumerate(self.record.entries) if entry.fetched}
             if not fetching or searched.script.keeps_to_turns(
                 fetching, lead=int(bool(residents.hosted))
