@@ -234,6 +234,22 @@ def apply_to(module: nn.Module, convert: Callable[[Any], Any], *more: Any, **opt
     module._apply(convert, *more, **options)  # type: ignore[no-untyped-call]
 
 
+def resharded_weights(module: Any) -> Iterator[torch.Tensor]:
+    """The gathered weights that an FSDP2 module frees after its forward pass."""
+    state = module._get_fsdp_state()
+    groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else None
+    for group in filter(None, [state._fsdp_param_group] if groups is None else groups):
+        for weight in group.fsdp_params if group._reshard_after_forward else ():
+            if hasattr(weight, "_unsharded_param"):
+                yield weight._unsharded_param
+
+
+def is_fsdp_hook(hook: Any) -> bool:
+    """It only marks the start of a backward pass, and passes the gradient on."""
+    owner = type(getattr(hook, "__self__", None))
+    return owner.__module__.startswith("torch.distributed.fsdp.")
+
+
 def running_ddp() -> Any:
     """The `DistributedDataParallel` whose forward pass is running."""
     return nn.parallel.DistributedDataParallel._active_ddp_module

@@ -8,10 +8,11 @@ import pytest
 import torch
 import torch.distributed as distributed
 import transformers
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import planner
+from tests.support.budgets import peak_of, within
 from tests.support.compiling import CHEAP
 from tests.support.language_models import decoder, texts
 from tests.support.torch_memory import peak
@@ -68,29 +69,36 @@ def fsdp(rank):
     check(lambda model, plan: plan(sharded(model)), rank)
 
 
-def fsdp_under_trainer(rank):
+def fsdp_under_trainer(rank, smoothing=0.0):
+    """On the stand-in, since accelerate shards only there. It does so after `planner.compile`."""
     data = [{"input_ids": text, "labels": text} for text in texts(16, 64)]
 
-    def trained(plan):
-        model = plan(sharded(model_of()))
+    def trained(plan, checkpointing=False):
+        model = plan(model_of(checkpointing))
         with tempfile.TemporaryDirectory() as folder:
             settings = transformers.TrainingArguments(
-                folder, max_steps=2, per_device_train_batch_size=4, use_cpu=True,
-                ddp_backend="gloo", save_strategy="no",
-                optim="sgd", learning_rate=0.1, disable_tqdm=True,
+                folder, max_steps=2, per_device_train_batch_size=4, fsdp=True,
+                ddp_backend="gloo", save_strategy="no", dataloader_pin_memory=False,
+                optim="sgd", learning_rate=0.1, disable_tqdm=True, label_smoothing_factor=smoothing,
             )  # fmt: skip
-            transformers.Trainer(model, settings, train_dataset=data).train()
-        return model, [whole(weight.detach()) for weight in model.parameters()]
+            trainer = transformers.Trainer(model, settings, train_dataset=data)
+            trainer.train()
+        assert isinstance(trainer.model, FSDPModule)
+        return [weight.to_local().detach().cpu() for weight in trainer.model.parameters()]
 
-    _, expected = trained(lambda model: model)
-    model, found = trained(lambda model: planner.compile(model, "4MiB", **CHEAP))
+    budget, expected = peak_of(lambda: trained(lambda model: model, checkpointing=True))
+    with within(budget, capped=False):
+        found = trained(lambda model: planner.compile(model, budget, **CHEAP))
     torch.testing.assert_close(found, expected)
-    assert model.peak_bytes <= 4 * 2**20 < model.plain_peak_bytes
+
+
+def fsdp_under_trainer_with_smoothing(rank):
+    fsdp_under_trainer(rank, 0.1)
 
 
 if __name__ == "__main__":
     case, meeting, rank = sys.argv[1:]
-    os.environ |= {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}
+    os.environ |= {"RANK": rank, "LOCAL_RANK": "0", "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}
     os.environ |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
     distributed.init_process_group("gloo", f"file://{meeting}", rank=int(rank), world_size=2)
     globals()[case](int(rank))

@@ -6,18 +6,25 @@ import sys
 
 import pytest
 
+from tests.stand_in.fixture import python
 from tests.support.corpus import ROOT
 
 pytest.importorskip("transformers")
 
+SLOW = ["ddp", "fsdp_under_trainer_with_smoothing"]
+
 
 @pytest.mark.parametrize(
-    "case",
-    ["fsdp", *(pytest.param(c, marks=pytest.mark.slow) for c in ("ddp", "fsdp_under_trainer"))],
+    "case", ["fsdp", "fsdp_under_trainer", *(pytest.param(c, marks=pytest.mark.slow) for c in SLOW)]
 )
-def test_two_ranks(case, tmp_path):
+def test_two_ranks(case, tmp_path, request):
     command = [sys.executable, "-m", "tests.support.compiled_rank", case, tmp_path / "meeting"]
-    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
+    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
+    if "trainer" in case:
+        request.getfixturevalue("on_stand_in")  # which skips where there is none
+        command[:1] = python(False)
+    else:
+        environment["CUDA_VISIBLE_DEVICES"] = ""
     logs = [tmp_path / f"{rank}.log" for rank in range(2)]
     ranks = []
     try:

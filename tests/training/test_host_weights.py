@@ -154,7 +154,8 @@ def test_four_bit_weights():
         return kernel
 
     library = torch.library.Library("bitsandbytes", "IMPL")
-    for name in () if uses_real_gpu() else ("quantize_4bit", "dequantize_4bit", "gemm_4bit"):
+    names = [f"{way}quantize_{kind}" for way in ("", "de") for kind in ("4bit", "blockwise")]
+    for name in () if uses_real_gpu() else [*names, "gemm_4bit"]:
         kernel = on_the_host(getattr(torch.ops.bitsandbytes, name))  # the stand-in lacks its own
         library.impl(name, kernel, "CUDA", allow_override=True)
 

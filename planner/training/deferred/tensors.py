@@ -84,7 +84,7 @@ class Deferred(Tensor):
                 values = args[0].computed(name in _NEED_DATA)
                 return func(values.requires_grad_(args[0].requires_grad), *args[1:], **kwargs)
             if name in _WANT_GRADIENT and isinstance(args[0], cls):
-                args[0].matrix.is_hooked = True
+                args[0].matrix.is_hooked |= not (name == "register_hook" and _hook_rows(*args))
             if func is functional.cross_entropy or func is functional.nll_loss:
                 return _with_classes_last(func, *args, **kwargs)
             return tree_map(_value, func(*args, **kwargs))
@@ -105,6 +105,16 @@ def held_by(tensors: Sequence[Tensor]) -> list[Tensor]:
     leaves = (leaf for m in matrices if m.value is None for leaf in leaves_of([m.expression]))
     values = [matrix.value for matrix in matrices if matrix.value is not None]
     return values + [leaf.operand.tensor for leaf in leaves if leaf.has_rows]
+
+
+def _hook_rows(tensor: Deferred, hook: Any = None) -> bool:
+    """FSDP's hook needs no gradient of the logits, so that of the hidden states can call it too."""
+    if tensor.matrix.value is not None or not eager.is_fsdp_hook(hook):
+        return False
+    rows = [held for held in held_by([tensor]) if held.requires_grad]
+    for held in rows:
+        held.register_hook(hook)  # type: ignore[no-untyped-call]
+    return bool(rows)
 
 
 def _with_classes_last(func: Any, input: Tensor, target: Tensor, *rest: Any, **more: Any) -> Any:

@@ -4,6 +4,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from planner.training.runtime.residents import reachable
 from planner.training.runtime.session import Session
 from planner.training.runtime.steps import Step
 from planner.training.runtime.watching import Watcher, watch_backward
+from planner.training.tensors import bytes_on
 
 _active = threading.local()
 
@@ -111,8 +113,11 @@ class Caller:
             step.abandon()
         with eager.without_torch_function(), eager.unwatched():
             held = self.session.residents() if is_nested else self.session.begin(arguments)
-        step = Step(self.session, held)
-        ddp = eager.running_ddp()
+        ddp, session = eager.running_ddp(), self.session
+        if ddp and not (session.guard.is_active or ddp.gradient_as_bucket_view):
+            buckets = bytes_on(session.device, session.inventory.trained)  # which nothing reaches
+            held = replace(held, total=held.total + buckets)
+        step = Step(session, held)
         step.is_distributed = not is_nested and (ddp is not None or self.session.is_sharded)
         step.group = ddp.process_group if ddp else None
         if not is_nested:

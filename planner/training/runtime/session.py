@@ -144,11 +144,10 @@ class Session:
         return Weight(id(base) if is_lasting else size, size), False
 
     def is_resharded(self, weight: Tensor) -> bool:
-        """Whether FSDP may free it before a deferred product reads it. The root keeps its own."""
-        if not self.is_sharded:
-            return False
-        nested = (m for m in self.modules[1:] if residents.is_sharded(m))
-        return any(eager.base_of(weight) is own for module in nested for own in module.parameters())
+        """Whether FSDP may free it before a deferred product reads it."""
+        sharded = filter(residents.is_sharded, self.modules if self.is_sharded else ())
+        base = eager.base_of(weight)
+        return any(base is own for module in sharded for own in eager.resharded_weights(module))
 
     def compiles_by_block(self, depth: int, length: int) -> bool:
         """FSDP's hooks must stay outside the graphs."""

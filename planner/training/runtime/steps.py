@@ -17,6 +17,7 @@ from torch import Tensor
 
 from planner.core.errors import BudgetError
 from planner.pytorch_internals import autograd, eager
+from planner.pytorch_internals.dispatch import never_compile
 from planner.training.deferred.expressions import Operand
 from planner.training.deferred.tensors import held_by
 from planner.training.policy import Outlook
@@ -477,3 +478,6 @@ class Step:
     @property
     def _tolerance(self) -> int:
         return int((self.guard.budget or 0) * _TOLERANCE)
+
+
+never_compile(Step._backward_ends)  # a compiled function may run the backward pass itself
