@@ -16,7 +16,8 @@ from planner.training.rewrites import loops
 from planner.training.step.program import LoopCosts
 from planner.training.tensors import key_of
 
-_WORTH_PROBING = 2**26  # bytes
+_WORTH_PROBING = 2**30  # bytes, with all the rows in one part
+_REORDERED = 1.5  # times the metered peak; Inductor has been seen to take 1.34
 
 
 def quantized_product(rows: torch.Tensor, result: torch.Tensor) -> tuple[int, int]:
@@ -25,7 +26,7 @@ def quantized_product(rows: torch.Tensor, result: torch.Tensor) -> tuple[int, in
 
 
 class _Meter(Interpreter):
-    """Counts as if nothing were fused, which a compiler can only improve on."""
+    """Counts as if nothing were fused or reordered."""
 
     def __init__(self, body: loops.Body, card: Card) -> None:
         super().__init__(body.module)
@@ -104,7 +105,7 @@ def loop_costs(
     costs = LoopCosts(
         sizes[0],
         rounded + copies + meter.unpacked,
-        meter.peak + cut + widened,
+        int(meter.peak * (_REORDERED if body.backend else 1)) + cut + widened,
         cut + widened,
         late,
         each_part,
@@ -115,12 +116,11 @@ def loop_costs(
 def loop_probes(
     costs: LoopCosts, tensors: list[torch.Tensor], sizes: list[int], key: str
 ) -> list[Probe]:
-    """Fusion saves most of what was counted. Where the parts depend on it, it is measured."""
+    """Fusion may save most of what was counted. Where that is much, it is measured."""
     body = loops.bodies[key]
-    if not body.backend or costs.rows < 2 * PROBED_ROWS:
+    if not body.backend or costs.rows < 2 * PROBED_ROWS or costs.whole_bytes < _WORTH_PROBING:
         return []
-    if (estimate := costs.whole_bytes * PROBED_ROWS // costs.rows) < _WORTH_PROBING:
-        return []
+    estimate = costs.whole_bytes * PROBED_ROWS // costs.rows
 
     def run(arguments: list[Any]) -> None:
         given, count = arguments[: len(tensors)], arguments[-1]

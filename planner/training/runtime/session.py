@@ -30,6 +30,7 @@ from planner.training.tensors import UNSPLIT_REMAINDER, allocated_bytes, block_b
 
 _MOST_RECORDS = 64
 _OVERSIZED_BLOCKS, _MARGIN = 6, 0.02  # a plan leaves room for that many, up to that share
+_HOST_SPARE = residents.host_bytes() // 2  # pinned memory is lost to the rest of the machine
 _steps = count(1)
 
 
@@ -191,7 +192,7 @@ class Session:
             raise self.error(self.outcome, 0)
 
     def plans_for(self, record: Record) -> Plans:
-        link = self.policy.link and Link(self.policy.link, self.policy.host_budget)
+        link = self.policy.link and Link(self.policy.link, self.policy.host_budget, _HOST_SPARE)
         self._plans[record] = self._plans.pop(record, Plans(record, link or None))
         if len(self._plans) > _MOST_RECORDS:
             oldest = self._plans.pop(next(iter(self._plans)))

@@ -29,6 +29,7 @@ _SMALLEST_SENT = 2**12  # bytes
 class Link(NamedTuple):
     speed: int
     host_budget: int | None = None
+    host_spare: int | None = None  # without a budget, the most that a search may send by choice
 
 
 @dataclass(frozen=True)
@@ -204,8 +205,14 @@ class Plans:
             max(trace.external_bytes(1) + free, 1),
             budget_on="live",
             link=self.link and self.link.speed,
-            host_budget=self._host_room(residents),
+            host_budget=self._host_room(residents) or self._host_spare(residents),
         )
+
+    def _host_spare(self, residents: Residents) -> int | None:
+        if self.link is None or self.link.host_spare is None:
+            return None
+        checkpoints = sum(e.program.bytes_of(sendable(e)) for e in self.record.entries)
+        return max(self.link.host_spare - residents.host_bytes, checkpoints, 1)
 
     def _host_room(self, residents: Residents) -> int | None:
         if self.link is None or self.link.host_budget is None:
