@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from typing import Any
 
@@ -46,25 +46,40 @@ def is_watched() -> bool:
     )
 
 
-@contextmanager
-def unwatched() -> Iterator[None]:
-    """Unseen by any `EagerMode`."""
-    modes = _python_dispatch._get_current_dispatch_mode_stack()
-    with ExitStack() as stack:
-        if any(isinstance(mode, EagerMode) for mode in modes):
-            stack.enter_context(without_modes())
-            for mode in modes:
-                if not isinstance(mode, EagerMode):
-                    _python_dispatch._push_mode(mode)
-                    stack.callback(_python_dispatch._pop_mode)
-        yield
+class unwatched:  # noqa: N801
+    """Unseen by any `EagerMode`. It is entered around every graph, so it is kept quick."""
+
+    def __enter__(self) -> None:
+        self._modes = _python_dispatch._get_current_dispatch_mode_stack()
+        self._others = [mode for mode in self._modes if not isinstance(mode, EagerMode)]
+        self._replace(self._modes, self._others)
+
+    def __exit__(self, *_: Any) -> None:
+        self._replace(self._others, self._modes)
+
+    @staticmethod
+    def _replace(old: list[Any], new: list[Any]) -> None:
+        """PyTorch's own modes have places of their own, below the users'."""
+        if len(old) != len(new):
+            for mode in old:
+                if not hasattr(mode, "_mode_key"):
+                    _C._pop_torch_dispatch_stack(None)
+            for mode in new:
+                if not hasattr(mode, "_mode_key"):
+                    _C._push_on_torch_dispatch_stack(mode)
 
 
-@contextmanager
-def running_kernels() -> Iterator[None]:
+class running_kernels(unwatched):  # noqa: N801
     """As compiled code runs: with no autocast, and unseen."""
-    with _C._DisableAutocast(), unwatched():
-        yield
+
+    def __enter__(self) -> None:
+        self._autocast = _C._DisableAutocast()
+        self._autocast.__enter__()
+        super().__enter__()
+
+    def __exit__(self, *failure: Any) -> None:
+        super().__exit__()
+        self._autocast.__exit__(*failure)
 
 
 def without_modes() -> AbstractContextManager[Any]:
@@ -169,6 +184,11 @@ def backward_pass() -> int | None:
 
 def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def allocator_counters(device: torch.device) -> Any:
+    """As `memory_stats_as_nested_dict`, whose checks take half as long again."""
+    return _C._cuda_memoryStats(device.index)
 
 
 def await_backward_thread(device: torch.device) -> None:

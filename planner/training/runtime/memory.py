@@ -43,8 +43,7 @@ class Guard:
         """The allocator's `current`, `peak` and, over all time, `allocated` bytes."""
         if not self.is_active:
             return dict.fromkeys(("current", "peak", "allocated"), 0)
-        statistics = torch.cuda.memory_stats_as_nested_dict(self.device)
-        return statistics["allocated_bytes"]["all"]  # type: ignore[no-any-return]
+        return eager.allocator_counters(self.device)["allocated_bytes"]["all"]  # type: ignore[no-any-return]
 
     def refresh(self) -> int:
         self.bound = self.counters()["current"]

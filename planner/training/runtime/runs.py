@@ -49,8 +49,9 @@ class Run:
                 self.reading = reads
                 if self.absent:
                     self._bring_back(reads)
-                guard.admit(takes)
-                if kernel.tuned is not None and kernel.tuned not in _have_run:
+                if guard.bound + takes > (guard.budget or 0):
+                    guard.admit(takes)
+                if kernel.tuned is not None and id(kernel.tuned) not in _have_run:
                     self._limit_tuning(kernel.tuned, takes)
                 try:
                     exec(code, namespace, values)
@@ -70,7 +71,8 @@ class Run:
         exec(code, self.program.namespace, self.values)
 
     def _limit_tuning(self, kernel: Any, takes: int) -> None:
-        _have_run.add(kernel)
+        _have_run.add(id(kernel))
+        weakref.finalize(kernel, _have_run.discard, id(kernel))
         guard = self._guard
         extra = compiler.tuning_bytes(
             kernel, takes + self.program.bytes_of(self.reading), guard.device
@@ -212,4 +214,4 @@ class Run:
         return results
 
 
-_have_run: "weakref.WeakSet[Any]" = weakref.WeakSet()
+_have_run: set[int] = set()

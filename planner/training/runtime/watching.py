@@ -15,6 +15,8 @@ from planner.training.runtime.steps import Step
 from planner.training.tensors import card_of, key_of, plain_tensors, span_length
 
 _ADD = torch.ops.aten.add.Tensor
+_MOST_REMEMBERED = 10_000
+_workspaces: dict[Any, int] = {}
 
 
 class Watcher(eager.EagerMode):  # type: ignore[no-untyped-call]
@@ -42,17 +44,14 @@ class Watcher(eager.EagerMode):  # type: ignore[no-untyped-call]
         result = step.guard.retrying(lambda: function(*args, **kwargs))
         inputs = [] if is_fresh else plain_tensors([*args, *kwargs.values()])
         outputs, workspace = plain_tensors([result]), 0
-        if (
-            operator
-            and operator.is_builtin
-            and not types
-            and not step.is_planned
-            and outputs
-            and inputs
-        ):
-            workspace = operator_costs(
-                function, args, kwargs, result, card_of(step.session.device)
-            )[1]
+        if operator and operator.is_builtin and not types and inputs and outputs:
+            layouts = (*((t.shape, t.stride(), t.dtype, t.device) for t in inputs + outputs),)
+            if (key := (function, layouts)) not in _workspaces:
+                if len(_workspaces) > _MOST_REMEMBERED:
+                    _workspaces.clear()
+                card = card_of(step.session.device)
+                _workspaces[key] = operator_costs(function, args, kwargs, result, card)[1]
+            workspace = _workspaces[key]
         if self._segment is not None:
             step.log.note_backward(self._segment, outputs, set(map(key_of, inputs)), workspace)
         else:
