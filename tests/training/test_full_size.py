@@ -10,6 +10,7 @@ transformers = pytest.importorskip("transformers")
 from torch import nn  # noqa: E402
 from torch.nn import functional  # noqa: E402
 
+from planner.training.runtime.steps import Step  # noqa: E402
 from tests.support.budgets import least_for, peak_of, within  # noqa: E402
 from tests.support.language_models import with_lora  # noqa: E402
 from traces.workloads import RECIPES, Training  # noqa: E402
@@ -66,6 +67,21 @@ def test_each_workload_meets_the_peak_of_checkpointing(name):
     budget, _ = peak_of(steps)
     with within(budget):
         assert steps(budget) < 1 / 3  # one more forward pass
+
+
+def test_steady_steps_follow_their_plan_while_inputs_are_on_their_way_to_the_host():
+    job, planned_steps = Training("gpt2", "cuda"), []
+    with within(budget := 2200 * 2**20), pytest.MonkeyPatch.context() as patch:
+        job.forward = planner.compile(job.model, budget, optimizer=job.optimizer, link="25GB/s")
+        for _ in range(3):
+            job.step()
+        backward = Step.backward
+        patch.setattr(
+            Step, "backward", lambda s, *a: planned_steps.append(s.is_planned) or backward(s, *a)
+        )
+        for _ in range(3):
+            job.step()
+    assert job.forward.plan.transfers and planned_steps and all(planned_steps)
 
 
 @pytest.mark.parametrize("kind", ["llama", slow("qwen3")])

@@ -18,6 +18,7 @@ from planner.training.tensors import key_of
 
 _WORTH_PROBING = 2**30  # bytes, with all the rows in one part
 _REORDERED = 1.5  # times the metered peak; Inductor has been seen to take 1.34
+_ONE_CHAIN = 3  # products, as a head has, whose order leaves a compiler no choice
 
 
 def quantized_product(rows: torch.Tensor, result: torch.Tensor) -> tuple[int, int]:
@@ -31,7 +32,7 @@ class _Meter(Interpreter):
     def __init__(self, body: loops.Body, card: Card) -> None:
         super().__init__(body.module)
         self._card, self._is_fused = card, body.backend is not None
-        self.peak = self.cost = self.flops = self.kernels = self.unpacked = 0
+        self.peak = self.cost = self.flops = self.kernels = self.products = self.unpacked = 0
 
     def run_node(self, node: Node) -> Any:
         result = super().run_node(node)
@@ -56,6 +57,7 @@ class _Meter(Interpreter):
             image = args[0 if name == "convolution" else 1]
             workspace = max(workspace, image.nbytes * weight[0, 0].numel() * image.is_cpu)
         self.flops += flops
+        self.products += flops > 0
         given = {
             key_of(t) for n in self.env if n.op == "placeholder" for t in tensors_in([self.env[n]])
         }
@@ -102,10 +104,11 @@ def loop_costs(
     each_part = (
         int(moving_ns(reread + 2 * (sums + meter.unpacked), card)) + LAUNCH_NS * meter.kernels
     )
+    is_reordered = body.backend and meter.products > _ONE_CHAIN
     costs = LoopCosts(
         sizes[0],
         rounded + copies + meter.unpacked,
-        int(meter.peak * (_REORDERED if body.backend else 1)) + cut + widened,
+        int(meter.peak * (_REORDERED if is_reordered else 1)) + cut + widened,
         cut + widened,
         late,
         each_part,

@@ -194,7 +194,7 @@ def in_parts(program: Program, count: int, unsplit: Program | None) -> Program:
         return replace(
             kernel,
             name=f"in {-(-loop.rows // rows)} parts",
-            code=f"with in_parts({count}):\n{indent(kernel.code, ' ')}",
+            code=f"with in_parts({count}, retrying):\n{indent(kernel.code, ' ')}",
             cost=kernel.cost + loop.part_cost * (-(-loop.rows // rows) - 1),
             workspace=loop.fixed_bytes + max(part_bytes - loop.late_bytes, 0) + _SMALL_BYTES,
             again=kernel.again and rewritten(kernel.again),

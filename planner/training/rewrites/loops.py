@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -82,13 +82,16 @@ def register(body: Body) -> str:
 
 
 @contextmanager
-def parts(count: int) -> Iterator[None]:
-    """The number of parts belongs to the plan, so a new budget needs no compile."""
-    _chosen.parts = count
+def parts(count: int, retrying: Callable[[Callable[[], Any]], Any]) -> Iterator[None]:
+    """The number of parts belongs to the plan, so a new budget needs no compile.
+
+    `retrying` runs work that the allocator may refuse, so that the loop need not start again.
+    """
+    _chosen.settings = count, retrying
     try:
         yield
     finally:
-        del _chosen.parts
+        del _chosen.settings
 
 
 def part_rows(rows: int, count: int) -> int:
@@ -141,24 +144,29 @@ def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
 @torch.library.custom_op("planner::in_parts", mutates_args=())
 def in_parts(tensors: list[Tensor], sizes: list[int], key: str) -> list[Tensor]:
     body, total = bodies[key], sizes[0]
-    most, totals = part_rows(total, getattr(_chosen, "parts", 1)), list[Tensor]()
+    count, retrying = getattr(_chosen, "settings", (1, lambda work: work()))
+    most, totals = part_rows(total, count), list[Tensor]()
     tensors = [tensor.detach() for tensor in tensors]
     start = 0
+
+    def run_part() -> Any:
+        return body.run(*body.part(tensors, total, start, count), *sizes, count)
+
     while start < total:
         count = min(most, total - start)
         try:
-            values = body.paired(body.run(*body.part(tensors, total, start, count), *sizes, count))
+            values = body.paired(retrying(run_part))
         except torch.OutOfMemoryError:
             if not start or count < 2 * _ALIGNED_ROWS:
                 raise
             most = count // 2  # the sums have taken the gap that the first part had
             continue
-        totals = totals or [_total(result, value, total, count) for result, value in values]
+        totals = totals or [retrying(partial(_total, *pair, total, count)) for pair in values]
         _collect(values, totals, total, start, count)
         del values
         start += count
     for at, result in enumerate(body.results):
-        totals[at] = totals[at].to(result.dtype)
+        totals[at] = retrying(partial(totals[at].to, result.dtype))
     return totals
 
 

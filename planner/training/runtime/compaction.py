@@ -71,6 +71,7 @@ def make_gap(device: torch.device, movable: list[Tensor], sizes: list[int], limi
         plugs = [taken(size) for size in sizes[:-1] if size > _SEGMENT_GRAIN]
         if not (window := _cheapest_window(segments_of(device, movable), sizes[-1])):
             return False
+        torch.cuda.synchronize(device)  # a copy on another stream may be reading one
         start, end = window[0].address, window[-1].address + window[-1].size
         for block in sorted((b for b in window if not b.is_free), key=lambda b: -b.size):
             # A trial shows which gap the allocator would choose. Those in the window get plugged.

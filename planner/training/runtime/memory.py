@@ -83,18 +83,27 @@ class Guard:
 
     def retrying(self, work: Callable[[], Result]) -> Result:
         """`work` must allocate before it writes, as kernels do."""
-        refused, tries = [], 0
+        for tries in range(_MOVES):
+            try:
+                return work() if tries else self.making_gaps(work)
+            except torch.OutOfMemoryError:
+                if not self.is_active:
+                    raise
+            with eager.running_kernels(), eager.without_torch_function(), torch.no_grad():
+                self._compact(tries)
+        return work()
+
+    def making_gaps(self, work: Callable[[], Result]) -> Result:
+        """Likewise, but it gives up sooner than send anything through the host."""
+        refused = []
         while True:
             try:
                 return work()
             except torch.OutOfMemoryError:
-                if tries == _MOVES or not self.is_active:
-                    raise
-            refused.append(eager.refused_bytes())
-            with eager.running_kernels(), eager.without_torch_function(), torch.no_grad():
-                if tries or len(refused) > _WINDOWS or not self._make_gap(refused):
-                    self._compact(tries)
-                    tries += 1
+                refused.append(eager.refused_bytes())
+                with eager.running_kernels(), eager.without_torch_function(), torch.no_grad():
+                    if len(refused) > _WINDOWS or not self._make_gap(refused):
+                        raise
 
     def _make_gap(self, sizes: list[int]) -> bool:
         """A kernel's first result may have taken the gap that was made for its second."""

@@ -28,7 +28,10 @@ class Run:
     ) -> None:
         self.program, self._guard, self._pool = program, guard, pool
         self.values: dict[str, Any] = dict(zip(program.inputs, args, strict=True))
-        self.values["send"] = partial(send, pool=pool)
+        # A plan may send an input to the host and drop it before the forward pass is over.
+        self._given = {name: self.values[name] for name in program.checkpoints & self.values.keys()}
+        self._helpers = {"send": partial(send, pool=pool), "retrying": guard.making_gaps}
+        self.values |= self._helpers
         # Values that are not on the device. A kernel that reads one brings it back.
         self.absent: dict[str, HostCopy | HostView | Fetch] = {}
         self.reading: Collection[str] = ()
@@ -99,8 +102,9 @@ class Run:
                 and name not in program.inputs
             ):
                 self._watch(name, result.detach())
-        for name in program.checkpoints.intersection(program.inputs):
-            if not isinstance(value := values.get(name), Tensor):  # it may be on the host already
+        given, self._given = self._given, {}
+        for name, value in given.items():
+            if not isinstance(value := values.get(name, value), Tensor):
                 continue
             if name in self.fetched and (weight := streamer.weight_behind(value)) is not None:
                 self.absent[name] = HostView(streamer, weight, values.pop(name))
@@ -108,8 +112,9 @@ class Run:
             elif isinstance(value, torch.nn.Parameter):
                 self._watch(name, value)
             else:
-                values[name] = value.detach()
-                self._watch(name, values[name])
+                self._watch(name, alias := value.detach())
+                if name in values:
+                    values[name] = alias
         return results
 
     def _watch(self, name: str, tensor: Tensor) -> None:
@@ -178,11 +183,12 @@ class Run:
         kept = self.program.checkpoints
         for name in kept.difference(self.values, self.absent):
             self.absent[name] = self.values[on_host(name)]
-        self.values = {n: v for n, v in self.values.items() if n in kept or n == "send"}
+        self.values = {n: v for n, v in self.values.items() if n in kept} | self._helpers
         self.absent = {n: v for n, v in self.absent.items() if n in kept}
 
     def discard(self) -> None:
-        self.values, self.absent, self._versions, self.is_finished = {}, {}, {}, True
+        self.values, self.absent, self._versions, self._given = {}, {}, {}, {}
+        self.is_finished = True
 
     def retained(self) -> tuple[dict[str, Any], dict[str, Any]]:
         """Its state for a second backward pass. The first may overwrite what it made itself."""

@@ -21,7 +21,9 @@ class Copy:
     """From each source to its target, on that direction's stream. It holds them until `wait`."""
 
     def __init__(self, pairs: Sequence[tuple[Tensor, Tensor]], device: torch.device) -> None:
-        self._pairs, self._device = pairs, device
+        # Further tensors on a storage would hide that the user's code has let go of it.
+        self._held = [tensor.untyped_storage() for pair in pairs for tensor in pair]
+        self._device = device
         self.done: Any = None
         if device.type != "cuda" or not pairs:
             for source, target in pairs:
@@ -36,9 +38,9 @@ class Copy:
 
     def wait(self) -> None:
         """Later kernels queue behind the copy, so its source is free for them to reuse."""
-        if self._pairs and self.done is not None:
+        if self._held and self.done is not None:
             torch.cuda.current_stream(self._device).wait_event(self.done)
-        self._pairs = ()
+        self._held = []
 
     def __del__(self) -> None:
         self.wait()  # an exception, or a forward pass with no backward, may abandon it in flight
