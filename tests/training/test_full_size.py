@@ -10,7 +10,9 @@ transformers = pytest.importorskip("transformers")
 from torch import nn  # noqa: E402
 from torch.nn import functional  # noqa: E402
 
+from planner.training.runtime import pinned, placement  # noqa: E402
 from planner.training.runtime.steps import Step  # noqa: E402
+from tests.stand_in.fixture import uses_real_gpu  # noqa: E402
 from tests.support.budgets import least_for, peak_of, within  # noqa: E402
 from tests.support.language_models import with_lora  # noqa: E402
 from traces.workloads import RECIPES, Training  # noqa: E402
@@ -120,6 +122,19 @@ def test_a_full_fine_tune_of_llama_1b_takes_3_gib():
         optimizer = torch.optim.AdamW(model.parameters())
         planned = planner.compile(model, "3GiB", optimizer=optimizer, link="25GB/s")
         train(planned.cuda(), optimizer, (2, 2048), clips=True)
+    assert planned.plan.on_host
+
+
+@pytest.mark.slow
+def test_a_full_fine_tune_of_llama_8b_takes_21_gib():
+    """Dropped copies touch none of the host's memory. Clipping would, so it is left out."""
+    if not uses_real_gpu():
+        placement.host_bytes = pinned.available_host_bytes = lambda: 128 * GIB
+    with within(21 * GIB):
+        model = unfilled("cpu", num_hidden_layers=32)
+        optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+        planned = planner.compile(model, "21GiB", optimizer=optimizer, link="25GB/s")
+        train(planned, optimizer, (4, 4096))
     assert planned.plan.on_host
 
 
