@@ -9,6 +9,7 @@ import pytest
 import torch
 import transformers
 
+from planner.core.errors import InputError
 from planner.diagnosis.fit.configs import read_architecture
 from planner.diagnosis.fit.largest import largest_length
 from planner.diagnosis.fit.setups import Setup
@@ -298,3 +299,14 @@ def test_it_says_when_four_bits_leave_the_experts_out():
     options = "--gpu", "h100", "--length", 16, "--4bit", "--inference"
     assert "unquantized" in run("fit", saved(**mixture), *options).stderr
     assert "unquantized" not in run("fit", saved(), *options).stderr
+
+
+def test_a_search_that_fails_is_not_taken_for_a_batch_of_none(monkeypatch):
+    def failing(*_):
+        raise InputError("its code raised an error")
+
+    monkeypatch.setattr("planner.diagnosis.fit.answering.largest_batch", failing)
+    transformers.GPT2Config(n_layer=1).save_pretrained("model")
+    shown = run("fit", "model", "--gpu", "2GiB", "--batch", 8, "--inference", "--precision", "fp32")
+    assert "could not be found" in shown.stdout and "Not even" not in shown.stdout
+    assert "its code raised an error" in shown.stdout + shown.stderr

@@ -27,6 +27,8 @@ from planner.diagnosis.fit.workers import started
 from planner.recording.pytorch.fake.placeholders import MADE_UP
 from planner.recording.pytorch.fake.running import on_fake_gpu
 
+_CUT_SHORT = "the largest"
+
 
 @dataclass(frozen=True)
 class Answer:
@@ -40,6 +42,7 @@ class Answer:
     largest_length: int | None
     remedies: list[Remedy]
     notes: list[str]
+    are_limits_known: bool  # or a search for the largest batch or length was cut short
     trace: Trace | None
 
     @property
@@ -135,7 +138,7 @@ def _searched(
                 sizes.append(wait())
             except InputError as error:
                 sizes.append(known if trials.fits(setup) else 0)
-                note(f"the largest {name} may be above {sizes[-1]}, since at another, {error}")
+                note(f"{_CUT_SHORT} {name} may be above {sizes[-1]}, since at another, {error}")
         for wait in remedies:
             try:
                 found += wait()
@@ -173,5 +176,6 @@ def answer(
         length,
         remedies,
         [*notes],
+        not any(note.startswith(_CUT_SHORT) for note in notes),
         trace,
     )

@@ -140,6 +140,8 @@ def _remedies(answer: "Answer") -> list[Block]:
 
 def _limits(answer: "Answer") -> str:
     batch, length = answer.largest_batch, answer.largest_length
+    if not answer.are_limits_known:
+        return "The largest batch or the longest text could not be found; a note says why."
     text = f"The largest batch that fits is {batch}." if batch else "Not even a batch of 1 fits."
     if length:
         limit = ", which is the model's limit" * (length == answer.architecture.most_length)
