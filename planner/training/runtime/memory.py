@@ -14,7 +14,7 @@ import torch
 from planner.pytorch_internals import eager
 from planner.training.runtime import compaction
 from planner.training.runtime.residents import allowed_bytes
-from planner.training.tensors import plain_tensors
+from planner.training.tensors import UNSPLIT_REMAINDER, plain_tensors
 
 Result = TypeVar("Result")
 _WASTEFUL = (0.25, 0.02, 0)  # the share of a segment that is free, at each try at closing gaps
@@ -78,7 +78,9 @@ class Guard:
             return
         if (excess := self.refresh() + size - self.budget) > 0:
             self.evict(excess)
-            self.shortfall = max(self.shortfall, excess)
+            # Moving a block's remainder is quicker than the repeats that a small budget would need.
+            spared = max(UNSPLIT_REMAINDER - int(_SLACK * self.budget), 0)
+            self.shortfall = max(self.shortfall, excess - spared)
             self.refresh()
 
     def retrying(self, work: Callable[[], Result]) -> Result:
