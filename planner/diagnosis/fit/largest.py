@@ -91,8 +91,10 @@ def _largest(
             if looked > guess * (1 + _LOOKS_ABOVE / 100):
                 break
             guess = looked if fits(looked) else guess
-        if guess == low == size and twin and are_lengths:
-            return low
+        # Between two trials with the same blocks, a prediction needs no trial to confirm it.
+        is_enclosed = twin and {size, twin} == {low, high}
+        if are_lengths and (is_enclosed or (twin and guess == low == size)):
+            return guess
         if len(runs) > _GUESSES:
             guess = (low + min(high, 4 * max(low, 1))) // 2
         size = max(guess, above(low))

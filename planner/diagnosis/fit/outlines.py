@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from planner.core import aten, costs
 from planner.core.cards import Card
-from planner.recording.pytorch import estimates
 from planner.recording.pytorch.brief import is_offloading
 from planner.recording.pytorch.call_log import Call, CallLog, Operand
 
@@ -39,7 +38,7 @@ def _compiled_ns(calls: list[tuple[int, Call]], card: Card) -> float:
     for is_generated, group in groupby(calls, key=lambda timed: _is_generated(timed[1])):
         times, members = zip(*group, strict=True)
         if not is_generated:
-            total += sum(estimates.nanoseconds(call, card) for call in members)
+            total += sum(call.cost for call in members)
             continue
         made = {storage for call in members for storage in call.created}
         reading = (call for call in members if "_like" not in call.operator.name)
@@ -57,6 +56,7 @@ def _stage(call: Call) -> str:
 
 
 def outline_of(log: CallLog, card: Card) -> Outline:
+    """The calls must have their costs."""
     on_gpu = [
         (time, call)
         for time, call in enumerate(log.calls)
@@ -66,7 +66,7 @@ def outline_of(log: CallLog, card: Card) -> Outline:
     for stage, calls in groupby(on_gpu, key=lambda timed: _stage(timed[1])):
         nanoseconds[stage] += int(_compiled_ns(list(calls), card))
     attention = (
-        _bytes([*call.inputs, *call.outputs]) + estimates.workspace(call, card)
+        _bytes([*call.inputs, *call.outputs]) + call.workspace
         for _, call in on_gpu
         if aten.is_attention(call.operator.name) and call.operator.name.endswith("backward")
     )

@@ -44,7 +44,10 @@ class BriefRecorder(Recorder):  # type: ignore[no-untyped-call]
         return [call.written[0].storage.size for call in self.log.calls if is_offloading(call)]
 
     def blocks_and_costs(self, card: Card) -> tuple[list[Storage], Counter[str]]:
-        """The first GPU's storages with its workspaces, and the nanoseconds of each phase."""
+        """The first GPU's storages with its workspaces, and the nanoseconds of each phase.
+
+        It also gives each call its cost and its workspace.
+        """
         device = torch.device("cuda", 0)
         blocks = [storage for storage in self.log.storages if storage.device == device]
         blocks += cublas_workspaces(self.log.calls, device, card)
@@ -54,10 +57,10 @@ class BriefRecorder(Recorder):  # type: ignore[no-untyped-call]
                 continue
             if (look := _look(call)) not in known:
                 known[look] = estimates.nanoseconds(call, card), estimates.workspace(call, card)
-            cost, workspace = known[look]
-            costs[call.phase] += cost
-            if workspace:
-                blocks.append(Storage(workspace, device, "workspace", time, time + 1))
+            call.cost, call.workspace = known[look]
+            costs[call.phase] += call.cost
+            if call.workspace:
+                blocks.append(Storage(call.workspace, device, "workspace", time, time + 1))
             if (spent := gradient_summed_into(call, time)) and spent.storage.born is not None:
                 spent.storage.freed = time
         return [block for block in blocks if block.size], costs

@@ -159,7 +159,7 @@ class Recorder(Interceptor):  # type: ignore[no-untyped-call]
 
     def renew(self, memory: torch.UntypedStorage, size_before: int) -> None:
         """From here on it is another storage, of the size that it has now."""
-        old = self._storage(memory, memory.device, "input")
+        old = self._storage(memory, memory, "input")
         old.size = max(old.size, size_before)
         new = Storage(memory.nbytes(), old.device, old.kind, len(self.log.calls))
         if size_before and new.size:  # its bytes are copied, so both exist for a moment
@@ -278,15 +278,16 @@ class Recorder(Interceptor):  # type: ignore[no-untyped-call]
 
     def _operand(self, tensor: torch.Tensor, kind_if_new: str) -> Operand:
         memory = tensor.untyped_storage()
-        storage = self._storage(memory, tensor.device, kind_if_new)
+        storage = self._storage(memory, tensor, kind_if_new)
         storage.size = max(storage.size, memory.nbytes())  # `out=` and `resize_` can grow it
         shape, offset = tuple(tensor.shape), int(tensor.storage_offset())
         return Operand(storage, tensor.dtype, shape, tensor.stride(), offset)
 
-    def _storage(self, memory: torch.UntypedStorage, device: torch.device, kind: str) -> Storage:
+    def _storage(self, memory: torch.UntypedStorage, owner: Any, kind: str) -> Storage:
+        """On a fake GPU, reading a device is slow, so only a new storage's owner is asked."""
         address = dispatch.storage_key(memory)
         if address not in self._live:
-            self.log.storages.append(Storage(0, device, kind, None))
+            self.log.storages.append(Storage(0, owner.device, kind, None))
             self.adopt(memory, self.log.storages[-1])
         return self._live[address][0]
 

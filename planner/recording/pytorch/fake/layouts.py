@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from planner.pytorch_internals.fake import true_device
 from planner.recording.pytorch.fake.placeholders import Layout, values_of
 from planner.recording.pytorch.operators import Arguments, Keywords, Operator, tensors_in
 
@@ -39,7 +40,7 @@ def as_meta(tensor: torch.Tensor) -> torch.Tensor:
 
 def call_key(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
-        return value.dtype, value.shape, value.stride(), value.device
+        return value.dtype, value.shape, value.stride(), true_device(value)
     if type(value) in (list, tuple):
         return tuple(map(call_key, value))
     return None if isinstance(value, torch.Generator) else (type(value), value)

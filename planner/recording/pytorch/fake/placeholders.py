@@ -10,7 +10,7 @@ import resource
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from itertools import count
 from math import prod
 from typing import Any, NamedTuple
@@ -61,24 +61,31 @@ class Placeholder:
 
 
 @cache
-def _zeros() -> Any:
+def _zeros() -> tuple[Any, int, int]:
+    """The mapping, its address, and how far into it a storage may begin."""
     limit = resource.getrlimit(resource.RLIMIT_AS)[0]  # as `ulimit -v` sets it on many clusters
     size = _MAPPED_BYTES if limit == resource.RLIM_INFINITY else min(limit // 16, _MAPPED_BYTES)
     mapping = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE, prot=mmap.PROT_READ)
-    return np.frombuffer(mapping, np.uint8)
+    return mapping, np.frombuffer(mapping, np.uint8).ctypes.data, size // 1024 * 512
 
 
 def new_storage(size: int, device: torch.device, is_small: bool) -> torch.UntypedStorage:
     memory = torch.UntypedStorage(size) if is_small else None  # type: ignore[no-untyped-call]
-    nowhere = _zeros().ctypes.data + next(_addresses) % (len(_zeros()) // 1024 * 512)
+    _, start, span = _zeros()
+    nowhere = start + next(_addresses) % span
     storage: Any = fake.storage_at(nowhere if memory is None else memory.data_ptr(), size, device)
     storage.placeholder = Placeholder(size, memory)
     return storage  # type: ignore[no-any-return]
 
 
+@lru_cache(2**12)
+def _needs(layout: Layout) -> tuple[int, bool]:
+    return layout.storage_bytes, layout.is_small
+
+
 def new_tensor(layout: Layout, device: torch.device, has_memory: bool = False) -> torch.Tensor:
-    storage = new_storage(layout.storage_bytes, device, has_memory or layout.is_small)
-    return fake.tensor_on(storage, *layout)
+    size, is_small = _needs(layout)
+    return fake.tensor_on(new_storage(size, device, has_memory or is_small), *layout)
 
 
 def placeholder_of(tensor: torch.Tensor) -> Placeholder | None:
