@@ -72,18 +72,9 @@ def _replacement(op, dry):
 def _own_kernel(op):
     kernel = torch.library.get_kernel(op, "CUDA")
     keys = torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA)
-    takes_tensor = [str(formal.type) == "Tensor" for formal in op._schema.arguments]
-
-    def run(*args, **kwargs):
-        args = [  # a number that stood for a tensor has reached Python as a number again
-            torch.tensor(value, device="cpu")
-            if wanted and isinstance(value, int | float | complex)
-            else value
-            for value, wanted in zip(args, takes_tensor, strict=False)
-        ]
-        return kernel.call_boxed(keys, *args, **kwargs)
-
-    return run
+    return lambda *args, **kwargs: kernel.call_boxed(
+        keys, *twins.with_numbers_wrapped(op, args), **kwargs
+    )
 
 
 def _register(library, op, kernel):

@@ -57,7 +57,19 @@ def next_seed(generator=None):
     return hash((generator.initial_seed(), generator.get_offset())) % 2**62
 
 
+def with_numbers_wrapped(op, args):
+    """A number that stood for a tensor has reached Python as a number again."""
+    return [
+        torch.tensor(value, device="cpu")
+        if isinstance(value, int | float | complex) and str(formal.type) == "Tensor"
+        else value
+        for value, formal in zip(args, op._schema.arguments, strict=False)
+    ]
+
+
 def run_on_cpu(op, *args, **kwargs):
+    if not torch._C._should_allow_numbers_as_tensors(op._opname):
+        args = with_numbers_wrapped(op, args)
     twin_args, twin_kwargs = tree_map(on_host, (args, kwargs))
     for name in (formal.name for formal in op._schema.arguments if formal.is_out):
         if isinstance(kwargs[name], torch.Tensor) and not kwargs[name].numel():

@@ -334,7 +334,8 @@ class Recorder:
         if columns is None:
             like = torch.empty(*numbers.shape, width, dtype=anchor.dtype, device="meta")
             return self._wide(chosen, like, numbers.dim())
-        places = Leaf(Operand(columns.reshape(-1, 1).long().remainder(width), True), True)
+        columns = columns.reshape(-1, 1).long()
+        places = Leaf(Operand(columns.where(columns >= 0, columns + width), True), True)
         head = matrix.head._replace(rows=numbers.numel())
         [value] = head.evaluator.reduced(
             [Call(aten.gather.default, (chosen, 1, places))], head, False
