@@ -25,10 +25,11 @@ def compile(
     """Compile a module or function so that a training run keeps to `budget`.
 
     `budget` is bytes, a share of the peak under `torch.compile` such as "50%", or "auto" for what
-    the device has. It includes the weights and whatever else is held. `optimizer`, an instance or
-    a class, adds the state that it has yet to make. `link`, a speed or "auto", and `host_budget`
-    allow the use of the host's memory. `split` forces or forbids running a head in parts. Other
-    keywords go to `torch.compile`. A step that cannot keep to the budget raises BudgetError.
+    the device has. It includes the weights and whatever else is held. `optimizer`, an instance, a
+    list of them or a class, adds the state that it has yet to make. `link`, a speed or "auto", and
+    `host_budget` allow the use of the host's memory. `split` forces or forbids running a head in
+    parts. Other keywords go to `torch.compile`. A step that cannot keep to the budget raises
+    BudgetError.
     """
     torch = import_extra("torch", "torch")
     _check_version(torch.__version__)
@@ -41,11 +42,13 @@ def compile(
         raise InputError("host_budget limits offloading, which needs link, such as link='25GB/s'")
     speed = None if link is None else "auto" if _is_auto(link) else parse_link(link)
     host_limit = None if host_budget is None else parse_bytes(host_budget)
-    kind = optimizer if isinstance(optimizer, type) else type(optimizer)
-    if optimizer is not None and not issubclass(kind, torch.optim.Optimizer):
-        raise InputError(
-            f"optimizer must be a torch.optim.Optimizer or its class, not {quote(optimizer)}"
-        )
+    listed = optimizer if isinstance(optimizer, list | tuple) else [optimizer]
+    optimizers = [each for each in listed if each is not None]
+    for each in optimizers:
+        if not issubclass(each if isinstance(each, type) else type(each), torch.optim.Optimizer):
+            raise InputError(
+                f"optimizer must be a torch.optim.Optimizer or its class, not {quote(each)}"
+            )
     if model is None:
         given = {"optimizer": optimizer, "link": link, "host_budget": host_budget, "split": split}
         return partial(compile, budget=budget, **given, **options)
@@ -54,13 +57,16 @@ def compile(
     if options.get("disable"):
         return model
 
-    def new_planner() -> Planner:
-        return Planner(Session(limit, optimizer, speed, host_limit, split), options)
+    def new_planner(optimizers: list[Any]) -> Planner:
+        return Planner(Session(limit, optimizers, speed, host_limit, split), options)
 
     if isinstance(model, torch.nn.Module):
-        return planned_module(getattr(type(model), "__planned__", model), new_planner)
+        # An instance does not step a copy's weights, and its state must be free to go.
+        for_copy = partial(new_planner, [each for each in optimizers if isinstance(each, type)])
+        plain = getattr(type(model), "__planned__", model)
+        return planned_module(plain, new_planner(optimizers), for_copy)
     function = model.function if isinstance(model, PlannedFunction) else model
-    return PlannedFunction(function, new_planner())
+    return PlannedFunction(function, new_planner(optimizers))
 
 
 def _is_auto(value: object) -> bool:

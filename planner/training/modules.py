@@ -56,12 +56,13 @@ class _Method:
         self._use(replacement, None)
 
 
-def planned_module(model: nn.Module, new_planner: Callable[[], Planner]) -> nn.Module:
+def planned_module(
+    model: nn.Module, planner: Planner, for_copy: Callable[[], Planner]
+) -> nn.Module:
     """So `state_dict`, `isinstance` and signatures are the plain model's, which is unchanged."""
-    planner = new_planner()
     planner.session.roots, planner.session.is_module = model, True
     planner.session.survey()
-    return _twin(model, planner, lambda copied: planned_module(copied, new_planner))  # type: ignore[no-any-return]
+    return _twin(model, planner, lambda copied: planned_module(copied, for_copy(), for_copy))  # type: ignore[no-any-return]
 
 
 def _twin(model: nn.Module, planner: Planner, replanned: Callable[[nn.Module], nn.Module]) -> Any:

@@ -1,18 +1,17 @@
 """The memory that an optimizer takes for each parameter, from a step on tensors with no data."""
 
 from collections import defaultdict
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterable, Sequence
 from functools import cache
 from typing import Any, NamedTuple, cast
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, ref
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from planner.core.errors import InputError
-from planner.pytorch_internals import eager
-from planner.recording.pytorch.operators import tensors_in
+from planner.pytorch_internals import compiler, eager
+from planner.recording.pytorch.operators import describe, tensors_in
 from planner.training.runtime.log import Storages
 from planner.training.step.record import Update
 from planner.training.tensors import block_bytes, key_of, plain_tensors
@@ -24,6 +23,47 @@ class Needs(NamedTuple):
     state: int
     temporaries: int
     at_once: bool  # it holds the temporaries of all its parameters together
+
+
+class Optimizers:
+    """Which optimizer steps each weight. One that has stepped has state, so it is held weakly."""
+
+    def __init__(self, expected: Sequence[OptimizerLike]) -> None:
+        self._expected = [inner for each in expected for inner in wrapped_by(each) or [each]]
+        self._stepping: list[ref[Optimizer]] = []
+
+    @property
+    def stepping(self) -> list[Optimizer]:
+        """The latest first."""
+        return list(filter(None, (each() for each in self._stepping)))
+
+    @property
+    def instances(self) -> list[Optimizer]:
+        return self.stepping + [each for each in self._expected if isinstance(each, Optimizer)]
+
+    def of(self, weight: Tensor) -> OptimizerLike | None:
+        known = [*self.instances, *self._expected]
+        return next((o for o in known if isinstance(o, type) or _group_of(o, weight)), None)
+
+    def adopt(self, optimizer: Optimizer) -> None:
+        """It takes the place of a class, and of any that was expected for its weights."""
+        weights = weights_of(optimizer)
+        self._stepping = list(map(ref, [optimizer, *self.stepping]))
+        self._expected = [
+            other
+            for other in self._expected
+            if isinstance(other, Optimizer) and not any(_group_of(other, w) for w in weights)
+        ]
+
+
+def weights_of(optimizer: Optimizer) -> list[Tensor]:
+    return [weight for group in optimizer.param_groups for weight in group["params"]]
+
+
+def wrapped_by(optimizer: OptimizerLike) -> list[OptimizerLike]:
+    """Those to which it hands its step, as Accelerate's, SAM and Lookahead do."""
+    held = compiler.tree_leaves(vars(optimizer)) if isinstance(optimizer, Optimizer) else []
+    return [value for value in held if isinstance(value, Optimizer) and value is not optimizer]
 
 
 def steps_each_parameter_alone(kind: type[Optimizer]) -> bool:
@@ -48,18 +88,30 @@ def with_groups(optimizer: Optimizer, groups: list[dict[str, Any]], state: Any) 
 
 
 class _Meter(eager.EagerMode):  # type: ignore[no-untyped-call]
+    """A step that would write to a tensor of the user's is stopped."""
+
     def __init__(self, device: torch.device) -> None:
         super().__init__()
         self._device, self.made, self.peak = device, Storages(), 0
+        self._own: list[Tensor] = []  # those with data, such as a count of steps
 
     def __torch_dispatch__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        result = function(*args, **(kwargs or {}))
+        operator, kwargs = describe(function), kwargs or {}
+        if function is compiler.ITEM and args[0].is_meta:
+            return torch.ones((), dtype=args[0].dtype, device="cpu").item()
+        written = (tensor for tensor in operator.written(args, kwargs) if not tensor.is_meta)
+        if not set(map(key_of, written)) <= set(map(key_of, self._own)):
+            raise PermissionError
+        result = function(*args, **kwargs)
         self.made.freed()
-        given = set(map(key_of, tensors_in([*args, *(kwargs or {}).values()])))
+        given = set(map(key_of, tensors_in([*args, *kwargs.values()])))
         for tensor in tensors_in([result]):
-            if tensor.is_meta and key_of(tensor) not in given | self.made.numbers.keys():
+            is_new = key_of(tensor) not in given or operator.name == "lift_fresh"
+            if is_new and not tensor.is_meta:
+                self._own.append(tensor)
+            elif is_new and key_of(tensor) not in self.made.numbers:
                 self.made.add(tensor, 0, block_bytes(tensor.nbytes, self._device))
         self.peak = max(self.peak, self.made.total)
         return result
@@ -68,8 +120,10 @@ class _Meter(eager.EagerMode):  # type: ignore[no-untyped-call]
 _known: dict[Any, Needs] = {}
 
 
-def needs_of(optimizer: OptimizerLike, weight: Tensor, device: torch.device) -> Needs:
+def needs_of(optimizer: OptimizerLike | None, weight: Tensor, device: torch.device) -> Needs:
     [local, *_] = plain_tensors([weight])
+    if optimizer is None:
+        return Needs(0, 0, False)
     if isinstance(optimizer, type):
         optimizer = _example_of(cast(Any, optimizer))
         group: dict[str, Any] | None = optimizer.param_groups[0]
@@ -115,16 +169,15 @@ def _dry_step(
     settings = dict.fromkeys(group.keys() & {"fused", "capturable"}, False)
     settings |= {"foreach": at_once} if "foreach" in group else {}
     dry = with_groups(optimizer, [{**group, **settings, "params": [weight]}], defaultdict(dict))
+    vars(dry).update(compiler.tree_map(lambda leaf: leaf, vars(dry)))  # its lists are its own
     try:
         with _Meter(device) as meter:
             bare_step(type(optimizer))(dry)
-    except Exception as error:
-        # One that reads its data has, as a rule, made its state by then.
+    except Exception:
+        # One that needs real data has, as a rule, made its state by then. If not, Adam's counts.
         if not dry.state[weight]:
-            raise InputError(
-                f"cannot tell how much state {type(optimizer).__name__} keeps ({error}); "
-                "leave out optimizer=, and take its state off the budget"
-            ) from error
+            size = block_bytes(4 * like.numel(), device)
+            return Needs(2 * size, size, False)
     kept = [
         t
         for t in tensors_in(dry.state[weight].values())
@@ -141,13 +194,23 @@ def slice_bytes(needs: Needs, weight: Tensor, device: torch.device, is_hosted: b
 
 
 def update_of(
-    optimizer: OptimizerLike | None,
-    weights: Sequence[Tensor],
+    optimizers: Optimizers,
+    weights: Iterable[Tensor],
     device: torch.device,
     hosted: Container[int],
 ) -> Update:
-    if optimizer is None or not weights:
-        return Update()
+    """They step one after another."""
+    stepped: dict[OptimizerLike, list[Tensor]] = defaultdict(list)
+    for weight in weights:
+        if optimizer := optimizers.of(weight):
+            stepped[optimizer].append(weight)
+    updates = [_update_of(optimizer, own, device, hosted) for optimizer, own in stepped.items()]
+    return Update(*map(max, zip(*updates, strict=True)))
+
+
+def _update_of(
+    optimizer: OptimizerLike, weights: list[Tensor], device: torch.device, hosted: Container[int]
+) -> Update:
     needs = [needs_of(optimizer, weight, device) for weight in weights]
     # A loop over the parameters still holds one's temporaries when it makes the next one's.
     apart = sorted(need.temporaries for need in needs if not need.at_once)[-2:]

@@ -25,7 +25,9 @@ from planner.training.runtime.optimizer_needs import (
     needs_of,
     slice_bytes,
     steps_each_parameter_alone,
+    weights_of,
     with_groups,
+    wrapped_by,
 )
 from planner.training.runtime.session import Session
 from planner.training.runtime.transfers import Copy
@@ -49,19 +51,15 @@ def watch_optimizers(session: Session) -> None:
 def _hook_all_optimizers() -> None:
     def add_own_hook(optimizer: Optimizer, *_: Any) -> None:
         """One of its own runs after those that the user gave it."""
-        if optimizer not in _hooked and _owners(optimizer):
+        if optimizer not in _hooked and _owners(optimizer) and not wrapped_by(optimizer):
             _hooked.add(optimizer)
             optimizer.register_step_pre_hook(torch.compiler.disable(_before_step))  # type: ignore[no-untyped-call]
 
     register_optimizer_step_pre_hook(torch.compiler.disable(add_own_hook))  # type: ignore[no-untyped-call]
 
 
-def _weights(optimizer: Optimizer) -> list[Tensor]:
-    return [weight for group in optimizer.param_groups for weight in group["params"]]
-
-
 def _owners(optimizer: Optimizer) -> list[Session]:
-    weights = _weights(optimizer)
+    weights = weights_of(optimizer)
     for session in _sessions:
         if not session.has_trained:
             session.survey()
@@ -92,7 +90,7 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
 
 def _checked(optimizer: Optimizer) -> Session | None:
     """Raises before any weight changes, if the run cannot keep to its budget."""
-    weights = [weight for weight in _weights(optimizer) if weight.grad is not None]
+    weights = [weight for weight in weights_of(optimizer) if weight.grad is not None]
     if not weights or not _owners(optimizer):
         return None
     if not any(session.has_trained for session in _owners(optimizer)):

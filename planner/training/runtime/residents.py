@@ -6,7 +6,7 @@ import os
 import sys
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from planner.core.errors import InputError
-from planner.training.runtime.optimizer_needs import OptimizerLike, needs_of, update_of
+from planner.training.runtime.optimizer_needs import OptimizerLike, Optimizers, needs_of, update_of
 from planner.training.step.record import Hosted, Residents
 from planner.training.tensors import block_bytes, bytes_on, plain_tensors
 
@@ -115,8 +115,8 @@ def start_libraries(device: torch.device, stream: Any) -> None:
 class Inventory:
     """The tensors that outlast a step. It holds them weakly."""
 
-    def __init__(self, optimizer: OptimizerLike | None) -> None:
-        self.optimizer = optimizer
+    def __init__(self, optimizers: Sequence[OptimizerLike]) -> None:
+        self.optimizers = Optimizers(optimizers)
         self.names: dict[int, str] = {}
         self._taken: set[str] = set()
         self._tensors: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
@@ -159,13 +159,13 @@ class Inventory:
         return self.tensors + [t for w in self.trained for t in (w.grad, *self.state_of(w))]
 
     def state_of(self, weight: Tensor) -> list[Tensor]:
-        state = self.optimizer.state.get(weight) if isinstance(self.optimizer, Optimizer) else None
-        return [value for value in reachable(state) if isinstance(value, Tensor)]
+        states = [optimizer.state.get(weight) for optimizer in self.optimizers.instances]
+        return [value for value in reachable(states) if isinstance(value, Tensor)]
 
     def move_state(self, weight: Tensor, move: Callable[[Tensor], Tensor]) -> None:
         """A count of steps goes with the rest only where the optimizer keeps it on the device."""
-        if isinstance(self.optimizer, Optimizer) and (state := self.optimizer.state.get(weight)):
-            groups = self.optimizer.param_groups
+        for optimizer in self.optimizers.instances:
+            groups, state = optimizer.param_groups, optimizer.state.get(weight, {})
             is_fused = any(group.get("fused") or group.get("capturable") for group in groups)
             for name, value in state.items():
                 if isinstance(value, Tensor) and (name != "step" or is_fused):
@@ -179,7 +179,7 @@ class Inventory:
         size = self.local_bytes(weight, device)
         if not weight.requires_grad:
             return size
-        return 2 * size + (needs_of(self.optimizer, weight, device).state if self.optimizer else 0)
+        return 2 * size + needs_of(self.optimizers.of(weight), weight, device).state
 
     def residents(
         self, device: torch.device, allocated: int, hosted: Mapping[int, Tensor]
@@ -187,8 +187,8 @@ class Inventory:
         """The total is the allocator's own figure on a GPU, and what can be reached on a CPU."""
         trained = self.trained
         accumulating = frozenset(id(weight) for weight in trained if weight.grad is not None)
-        states = len(self.optimizer.state) if isinstance(self.optimizer, Optimizer) else 0
-        key = device, accumulating, len(trained), states, len(hosted), id(self.optimizer)
+        states = [(id(o), len(o.state), len(o.param_groups)) for o in self.optimizers.instances]
+        key = device, accumulating, len(trained), states, len(hosted)
         if device.type == "cpu" or not self._cached or self._cached[0] != key:
             self._cached = key, self._counted(device, trained, accumulating, hosted)
         found = self._cached[1]
@@ -214,15 +214,15 @@ class Inventory:
             if tensor.requires_grad and tensor.device == device:
                 gradients[name] = bytes_on(device, [tensor.grad])
                 state[name] = bytes_on(device, self.state_of(tensor))
-                if self.optimizer and not self.state_of(tensor):
-                    state[name] = needs_of(self.optimizer, tensor, device).state
+                if not self.state_of(tensor):
+                    state[name] = needs_of(self.optimizers.of(tensor), tensor, device).state
                     to_come += state[name]
         total = to_come
         if device.type == "cpu":
-            others = [t.grad for t in trained] + reachable(self.optimizer)
+            others = [t.grad for t in trained] + reachable(self.optimizers.instances)
             total += bytes_on(device, self.tensors + others)
         here = [w for w in trained if w.device == device or id(w) in hosted]
-        update = update_of(self.optimizer, here, device, hosted)
+        update = update_of(self.optimizers, here, device, hosted)
         moved = tuple(self._hosted(at, weight, device) for at, weight in enumerate(hosted.values()))
         return Residents(
             total, weights, gradients, state, accumulating, self.names, to_come, update, moved

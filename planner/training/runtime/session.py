@@ -1,7 +1,8 @@
 """What one planned model remembers from step to step."""
 
+import gc
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import count
 from typing import Any
@@ -38,7 +39,7 @@ class Session:
     def __init__(
         self,
         budget: Budget | None,
-        optimizer: OptimizerLike | None,
+        optimizers: Sequence[OptimizerLike],
         link: int | str | None,
         host_budget: int | None,
         split: bool | None,
@@ -46,7 +47,7 @@ class Session:
         self._budget, self._link = budget, link
         speed = None if link is None else link if isinstance(link, int) else 1
         self.policy = Policy(budget or Budget.parse(1), speed, host_budget, split)
-        self.inventory, self.pool = Inventory(optimizer), PinnedPool(host_budget)
+        self.inventory, self.pool = Inventory(optimizers), PinnedPool(host_budget)
         self.streamer = Streamer(self.pool)
         self.device = torch.device("cpu")
         self.guard = Guard(self.device)
@@ -91,6 +92,8 @@ class Session:
         if self.device.type == "cpu":
             self.inventory.add(given)
         else:
+            if not self._is_settled:  # autograd's thread may have kept a failed try's model a while
+                gc.collect()
             self._place_weights(sum(tensor.numel() for tensor in given))
             with eager.without_modes():
                 residents.start_libraries(self.device, torch.cuda.current_stream(self.device))
@@ -164,13 +167,13 @@ class Session:
         ) + 2 * to_come > residents.capacity(self.device)
 
     def adopt_optimizer(self, optimizer: Optimizer) -> None:
-        """The first to step takes the place of its class. One that was not foreseen is checked."""
-        inventory = self.inventory
-        if isinstance(inventory.optimizer, Optimizer) or not self.outcome:
+        """One that was not foreseen is checked."""
+        inventory, hosted = self.inventory, self.streamer.hosted
+        if not self.outcome or optimizer in inventory.optimizers.stepping:
             return
-        hosted, plans, held = self.streamer.hosted, self.outcome.plans, self.outcome.residents
+        plans, held = self.outcome.plans, self.outcome.residents
         before = inventory.residents(self.device, 0, hosted)
-        inventory.optimizer = optimizer
+        inventory.optimizers.adopt(optimizer)
         after = inventory.residents(self.device, 0, hosted)
         grown = after.total - before.total
         held = replace(
