@@ -82,7 +82,7 @@ schemas: build $(DEVELOPMENT)
 	$(PYTHON) -m tests.support.schemas
 
 # The suite against a build with ASan and UBSan, made in a copy so that this build is left alone.
-# NVRTC is left out: under ASan it cannot load its built-in functions.
+# Timed gates are left out, as are NVRTC, Chromium and the stand-in, which do not run under ASan.
 SANITIZERS = -fsanitize=address,undefined -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS -g1
 sanitize: $(DEVELOPMENT)
 	rm -rf build/sanitize && mkdir -p build/sanitize
@@ -91,7 +91,8 @@ sanitize: $(DEVELOPMENT)
 	cd build/sanitize && PLANNER_CORPUS=$(abspath $(PLANNER_CORPUS)) \
 	  ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:protect_shadow_gap=0 \
 	  LD_PRELOAD="$$(c++ -print-file-name=libasan.so) $$(c++ -print-file-name=libstdc++.so)" \
-	  $(INTERPRETER) -m pytest -q -n auto -m "not slow and not gpu and not cuda" -k "not nvrtc" --benchmark-disable
+	  $(INTERPRETER) -m pytest -q -n auto -m "not slow and not gpu and not cuda and not gate" \
+	  -k "not nvrtc and not test_page and not under_trainer" --benchmark-disable
 
 clean:
 	rm -rf build dist *.egg-info planner/_native/*.so planner/_native/_built_from.py

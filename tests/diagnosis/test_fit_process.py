@@ -10,8 +10,10 @@ import pytest
 from tests.support.fitting import saved
 
 WAITING = """
-import os, time
+import os, signal, time
 from planner.diagnosis.fit.workers import started
+
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
 
 def job():
     os.write(1, b"started\\n")
