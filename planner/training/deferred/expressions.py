@@ -3,14 +3,15 @@
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.fx import Graph, GraphModule
+from torch.fx.node import map_aggregate
 
-from planner.pytorch_internals.compiler import tree_leaves, tree_map
 from planner.pytorch_internals.eager import dispatcher_restored, unwatched, version_of
 from planner.training.tensors import key_of
 
@@ -91,6 +92,12 @@ class Call:
     args: tuple[Any, ...]
     kwargs: dict[str, Any] = field(default_factory=dict)
 
+    @cached_property
+    def operands(self) -> list["Expression"]:
+        found: list[Expression] = []
+        _mapped(self, found.append)
+        return found
+
 
 Expression = Leaf | Call
 
@@ -99,7 +106,7 @@ def _mapped(call: Call, function: Callable[[Expression], Any]) -> tuple[Any, Any
     def each(value: Any) -> Any:
         return function(value) if isinstance(value, Leaf | Call) else value
 
-    return tree_map(each, (call.args, call.kwargs))  # type: ignore[no-any-return]
+    return map_aggregate((call.args, call.kwargs), each)
 
 
 def _in_order(expressions: Sequence[Expression]) -> list[Expression]:
@@ -108,8 +115,8 @@ def _in_order(expressions: Sequence[Expression]) -> list[Expression]:
     pending = list(expressions)[::-1]
     while pending:
         part = pending[-1]
-        operands = tree_leaves((part.args, part.kwargs)) if isinstance(part, Call) else []
-        if missing := [o for o in operands if isinstance(o, Leaf | Call) and o not in found]:
+        operands = part.operands if isinstance(part, Call) else []
+        if missing := [operand for operand in operands if operand not in found]:
             pending += missing[::-1]
         else:
             found[pending.pop()] = None

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.fx.node import map_aggregate
 
 from planner.core import rowwise
-from planner.pytorch_internals.compiler import tree_map
 from planner.pytorch_internals.eager import unwatched
+from planner.recording.pytorch.fake.layouts import call_key
 from planner.recording.pytorch.operators import Operator, describe, tensors_in
 from planner.training.deferred.expressions import Call, Expression, Leaf, Operand, with_rows
 from planner.training.deferred.matrices import Matrix
@@ -21,6 +22,8 @@ aten = torch.ops.aten
 # Over a whole tensor, each is that of the rows' own.
 _EXTREMES = {"max": "amax", "min": "amin", "any": "any", "all": "all", "_is_all_true": "all"}
 MatrixOf = Callable[[Any], Matrix | None]
+_MOST_REMEMBERED = 1024
+_known_shapes: dict[Any, Any] = {}
 
 
 class Wide(NamedTuple):
@@ -167,11 +170,17 @@ class Recorder:
         return made[0] if is_single else tuple(made)
 
     def _shapes(self, given: dict[str, Any]) -> Any:
-        try:
-            with unwatched():
-                return self._function(**tree_map(without_data, given))
-        except NotImplementedError:  # its result depends on the values
-            raise NotRowwiseError from None
+        """Meta kernels take as long as a block's launches, and each step asks for the same."""
+        key = self._function, torch.get_default_dtype(), *given, call_key([*given.values()])
+        if key not in _known_shapes:
+            if len(_known_shapes) >= _MOST_REMEMBERED:
+                _known_shapes.clear()
+            try:
+                with unwatched():
+                    _known_shapes[key] = self._function(**map_aggregate(given, without_data))
+            except NotImplementedError:  # its result depends on the values
+                raise NotRowwiseError from None
+        return _known_shapes[key]
 
     def _wide(self, expression: Expression, like: Tensor, axis: int) -> Wide:
         width = like.shape[axis]
@@ -212,7 +221,7 @@ class Recorder:
                 value, [cuts[axis].inputs[at] for axis in self._axes], is_pointwise
             )
 
-        named = {name: tree_map(operand, value) for name, value in given.items()}
+        named = {name: map_aggregate(value, operand) for name, value in given.items()}
         if known.takes("dim"):
             is_list = isinstance(known.argument("dim", (), given), list | tuple)
             named["dim"] = [1] if is_list else 1
