@@ -13,6 +13,8 @@ namespace {
 constexpr double kLeastScarcity = 0.05;
 // In typical storages. A real copy has a cost of its own, so storages far below this stay.
 constexpr double kSmall = 1.0 / 64;
+// Of the excess. Worth for the room taken is a poor guide for storages larger than this.
+constexpr double kLarge = 1.0 / 8;
 
 }  // namespace
 
@@ -31,9 +33,9 @@ std::vector<i64> loads_without(const Usage& usage, const Away& away) {
 
 Selection::Selection(const Usage& usage, i64 budget, i64 host_budget)
     : usage_(usage), scarcity_{0}, admitted_(usage.gaps.size(), true) {
-  const double worst = std::max<i64>(std::ranges::max(usage.loads) - budget, 1);
+  excess_ = std::max<i64>(std::ranges::max(usage.loads) - budget, 1);
   for (i64 load : usage.loads) {
-    scarcity_.push_back(scarcity_.back() + std::max<i64>(load - budget, 0) / worst +
+    scarcity_.push_back(scarcity_.back() + std::max<i64>(load - budget, 0) / excess_ +
                         kLeastScarcity);
   }
   double bytes = 1, roots = 1;
@@ -67,13 +69,16 @@ void Selection::admit(i64 host_budget) {
   }
 }
 
-std::vector<Selection::Choice> Selection::choices(const LinkPrices& prices) const {
+std::vector<Selection::Choice> Selection::choices(const LinkPrices& prices, Random* random) const {
   std::vector<Choice> choices;
   for (auto [first, last] : usage_.storages) {
     if (!admitted_[first]) continue;
     const auto& gaps = usage_.gaps;
     const bool is_source = usage_.graph.is_source(gaps[first].storage);
-    const double overhead = 1 + kSmall * typical_size_ / usage_.size(gaps[first]);
+    const i64 size = usage_.size(gaps[first]);
+    double weight = 1 + kSmall * typical_size_ / size;
+    if (random && size > kLarge * excess_)
+      weight *= (1 + 3 * random->uniform()) / (1 + 3 * random->uniform());
     double all_saved = 0, all_room = 0;
     // The gaps after one write share a send, which only holding the longest is likely to save.
     for (int g = first, end = first, longest = first; g < last; ++g) {
@@ -86,20 +91,20 @@ std::vector<Selection::Choice> Selection::choices(const LinkPrices& prices) cons
       const bool fetched = usage_.ends_in_fetch(gap), sent = g == longest && gap.written != kNone;
       const double saved =
           (fetched ? prices.fetch[gap.right] : 0) + (sent ? prices.send[gap.written + 1] : 0);
-      if (fetched && gap.left != kNone) choices.push_back({g, g + 1, overhead * saved / room(gap)});
+      if (fetched && gap.left != kNone) choices.push_back({g, g + 1, weight * saved / room(gap)});
       all_saved += saved;
       all_room += room(gap);
     }
-    if (is_source) choices.push_back({first, last, overhead * all_saved / all_room});
+    if (is_source) choices.push_back({first, last, weight * all_saved / all_room});
   }
   std::ranges::stable_sort(choices, std::greater(), &Choice::worth);
   return choices;
 }
 
-Away Selection::choose(i64 slack, const LinkPrices& prices) const {
+Away Selection::choose(i64 slack, const LinkPrices& prices, Random* random) const {
   Away away = admitted_;
   LoadTree loads(least_loads_);
-  for (auto [first, last, worth] : choices(prices)) {
+  for (auto [first, last, worth] : choices(prices, random)) {
     const i64 size = usage_.size(usage_.gaps[first]);
     const i64 most = limit_ - size - (size < kSmall * typical_size_ ? 0 : slack);
     const auto is_open = [&](int g) {

@@ -3,6 +3,7 @@
 
 #include <vector>
 
+#include "recompute/random.hpp"
 #include "streaming/usage.hpp"
 
 namespace planner {
@@ -21,7 +22,8 @@ class Selection {
 
   // Starts with everything away, and keeps on the device whatever fits, beginning with what saves
   // the most copying for its room. It leaves `slack` bytes free for the copies in flight.
-  Away choose(i64 slack, const LinkPrices& prices) const;
+  // With `random`, the few storages that are large enough to shut out many others change places.
+  Away choose(i64 slack, const LinkPrices& prices, Random* random) const;
 
   i64 limit() const { return limit_; }  // the budget, or the least that can be reached
   double typical_size() const { return typical_size_; }
@@ -35,13 +37,14 @@ class Selection {
 
   void admit(i64 host_budget);
   double room(const Gap& gap) const { return scarcity_[gap.right] - scarcity_[gap.left + 1]; }
-  std::vector<Choice> choices(const LinkPrices& prices) const;
+  std::vector<Choice> choices(const LinkPrices& prices, Random* random) const;
 
   const Usage& usage_;
   std::vector<double> scarcity_;  // of memory, summed over the steps before each
   Away admitted_;
   std::vector<i64> least_loads_;
   i64 limit_ = 0;
+  double excess_;  // over the budget, at the peak
   double typical_size_ = 0;
 };
 

@@ -13,7 +13,7 @@ namespace {
 
 // Work is counted in units of about two nanoseconds, as in the annealing.
 constexpr double kWork = 4e7, kWorkPerStep = 150;
-constexpr double kFewestRounds = 2, kMostRounds = 60;
+constexpr double kFewestRounds = 2, kMostRounds = 300;
 
 // The slack first doubles, from nothing and then from a typical storage, while that pays.
 constexpr int kSlackPatience = 2;
@@ -107,9 +107,8 @@ StreamingSearch::Found StreamingSearch::recomputed(i64 aim, double share) {
 }
 
 int StreamingSearch::rounds(double share) const {
-  const double affordable = std::min(goal_.effort * kWork / (kWorkPerStep * order_.size()),
-                                     kMostRounds * std::max(goal_.effort, 1.0));
-  return std::max(affordable * share, kFewestRounds);
+  const double affordable = share * goal_.effort * kWork / (kWorkPerStep * order_.size());
+  return std::clamp(affordable, kFewestRounds, kMostRounds * std::max(goal_.effort, 1.0));
 }
 
 StreamingSearch::Found StreamingSearch::streamed(std::vector<i64> schedule, int rounds) {
@@ -119,11 +118,14 @@ StreamingSearch::Found StreamingSearch::streamed(std::vector<i64> schedule, int 
   LinkPrices prices{std::vector<double>(usage.finish() + 1, kFirstSendPrice),
                     std::vector<double>(usage.finish() + 1, 1)};
   std::unique_ptr<Timing> best;
+  Random for_order(goal_.seed);
   double best_slack = 0, slack = 0;
   for (int round = 0, misses = 0;
        round < rounds && !(best && (!best->stall() || deadline_.passed())); ++round) {
     poll_interrupt();
-    const Away away = selection.choose(std::min<double>(slack, selection.limit()), prices);
+    const bool is_stuck = misses > 2 * kSlackPatience && round % 2;
+    const Away away = selection.choose(std::min<double>(slack, selection.limit()), prices,
+                                       is_stuck ? &for_order : nullptr);
     auto timing = std::make_unique<Timing>(usage, away, selection.limit(), per_byte, true);
     if (timing->away() != away) {
       timing = std::make_unique<Timing>(usage, timing->away(), selection.limit(), per_byte, false);

@@ -137,6 +137,13 @@ def test_a_link_does_not_hurt_where_reordering_is_what_helps(name, budget, link)
     assert standing(request, "joint:effort=0.1") <= without
 
 
+def test_a_few_large_storages_do_not_make_a_larger_budget_dearer():
+    trace = planner.load(ROOT / "traces/alexnet-train.json")
+    requests = [make_request(trace, f"{share}%", link="12GB/s") for share in (58, 62, 66, 70)]
+    standings = [standing(request, "joint") for request in requests]
+    assert standings == sorted(standings, reverse=True)
+
+
 def test_llama_trains_in_15_percent_of_its_peak():
     path = ROOT / "traces/llama-train.json"
     trace = planner.load(path)
