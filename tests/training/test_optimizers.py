@@ -10,6 +10,7 @@ import planner
 
 torch = pytest.importorskip("torch")
 
+from planner.training.runtime.optimizer_needs import needs_of  # noqa: E402
 from tests.support.budgets import least_for, within  # noqa: E402
 from tests.support.compiling import CHEAP  # noqa: E402
 
@@ -103,6 +104,47 @@ def test_a_second_optimizer_that_does_not_fit_is_an_error():
     budget = least_for(with_the_first_alone)
     with within(budget, capped=False), pytest.raises(planner.BudgetError, match="optimizer's"):
         trained("two", False, budget)
+
+
+class Remembering(torch.optim.Optimizer):
+    """It keeps four times Adam's state, and makes it only after `prepare`."""
+
+    def __init__(self, weights, prepare):
+        super().__init__(weights, {})
+        self.prepare, self.steps = prepare, torch.zeros(())
+
+    @torch.no_grad()
+    def step(self):
+        for weight in self.param_groups[0]["params"]:
+            self.prepare(self, weight.grad)
+            self.state[weight] = {age: torch.zeros_like(weight) for age in range(8)}
+
+
+PREPARATIONS = {
+    "numpy": lambda _, gradient: through_the_host(gradient.norm()),
+    "tolist": lambda _, gradient: gradient[0].tolist(),
+    "counting": lambda optimizer, _: optimizer.steps.add_(1),
+}
+
+
+@pytest.mark.parametrize("name", PREPARATIONS)
+def test_state_that_is_made_after_using_data_counts_in_full(name):
+    weight = torch.nn.Parameter(torch.ones(256, 256, device="cuda"))
+    optimizer = Remembering([weight], PREPARATIONS[name])
+    optimizer.param_groups[0][name] = True  # so that no other case's answer is reused
+    assert needs_of(optimizer, weight, weight.device).state == 8 * weight.nbytes
+    assert not optimizer.state and optimizer.steps == 0
+
+
+def test_a_step_that_iterates_until_its_data_converge_is_cut_short():
+    def converge(optimizer, gradient):
+        state = optimizer.state[optimizer.param_groups[0]["params"][0]]
+        state["error"] = gradient.clone()
+        while state["error"].norm().item() > 1e-3:
+            state["error"].mul_(0.5)
+
+    weight = torch.nn.Parameter(torch.ones(128, 128, device="cuda"))
+    assert needs_of(Remembering([weight], converge), weight, weight.device).state == weight.nbytes
 
 
 def test_an_optimizer_that_is_dropped_frees_its_state():

@@ -18,6 +18,9 @@ from planner.training.tensors import block_bytes, key_of, plain_tensors
 
 OptimizerLike = Optimizer | type[Optimizer]
 
+_HOST = torch.device("cpu")
+_MOST_CALLS = 10_000  # for one parameter; a loop that waits for ones to converge never ends
+
 
 class Needs(NamedTuple):
     state: int
@@ -88,22 +91,28 @@ def with_groups(optimizer: Optimizer, groups: list[dict[str, Any]], state: Any) 
 
 
 class _Meter(eager.EagerMode):  # type: ignore[no-untyped-call]
-    """A step that would write to a tensor of the user's is stopped."""
+    """What the step reads of tensors with no data is ones. It writes to none of the user's."""
 
     def __init__(self, device: torch.device) -> None:
         super().__init__()
         self._device, self.made, self.peak = device, Storages(), 0
+        self._calls = 0
         self._own: list[Tensor] = []  # those with data, such as a count of steps
 
     def __torch_dispatch__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         operator, kwargs = describe(function), kwargs or {}
+        self._calls += 1
+        if self._calls > _MOST_CALLS:
+            raise TimeoutError
         if function is compiler.ITEM and args[0].is_meta:
-            return torch.ones((), dtype=args[0].dtype, device="cpu").item()
-        written = (tensor for tensor in operator.written(args, kwargs) if not tensor.is_meta)
+            return torch.ones((), dtype=args[0].dtype, device=_HOST).item()
+        written = [tensor for tensor in operator.written(args, kwargs) if not tensor.is_meta]
         if not set(map(key_of, written)) <= set(map(key_of, self._own)):
-            raise PermissionError
+            return None if operator.name.startswith("_foreach") else written[0]
+        if operator.name == "_to_copy" and args[0].is_meta and kwargs.get("device") == _HOST:
+            args = (torch.ones((), dtype=args[0].dtype, device=_HOST).expand(args[0].shape),)
         result = function(*args, **kwargs)
         self.made.freed()
         given = set(map(key_of, tensors_in([*args, *kwargs.values()])))
@@ -174,7 +183,7 @@ def _dry_step(
         with _Meter(device) as meter:
             bare_step(type(optimizer))(dry)
     except Exception:
-        # One that needs real data has, as a rule, made its state by then. If not, Adam's counts.
+        # One with kernels of its own has, as a rule, made its state by then. If not, Adam's counts.
         if not dry.state[weight]:
             size = block_bytes(4 * like.numel(), device)
             return Needs(2 * size, size, False)
