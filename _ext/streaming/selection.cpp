@@ -15,6 +15,7 @@ constexpr double kLeastScarcity = 0.05;
 constexpr double kSmall = 1.0 / 64;
 // Of the excess. Worth for the room taken is a poor guide for storages larger than this.
 constexpr double kLarge = 1.0 / 8;
+constexpr double kNoise = 3;  // so such a storage's worth changes up to fourfold, either way
 
 }  // namespace
 
@@ -76,9 +77,9 @@ std::vector<Selection::Choice> Selection::choices(const LinkPrices& prices, Rand
     const auto& gaps = usage_.gaps;
     const bool is_source = usage_.graph.is_source(gaps[first].storage);
     const i64 size = usage_.size(gaps[first]);
-    double weight = 1 + kSmall * typical_size_ / size;
+    double factor = 1 + kSmall * typical_size_ / size;
     if (random && size > kLarge * excess_)
-      weight *= (1 + 3 * random->uniform()) / (1 + 3 * random->uniform());
+      factor *= (1 + kNoise * random->uniform()) / (1 + kNoise * random->uniform());
     double all_saved = 0, all_room = 0;
     // The gaps after one write share a send, which only holding the longest is likely to save.
     for (int g = first, end = first, longest = first; g < last; ++g) {
@@ -91,11 +92,11 @@ std::vector<Selection::Choice> Selection::choices(const LinkPrices& prices, Rand
       const bool fetched = usage_.ends_in_fetch(gap), sent = g == longest && gap.written != kNone;
       const double saved =
           (fetched ? prices.fetch[gap.right] : 0) + (sent ? prices.send[gap.written + 1] : 0);
-      if (fetched && gap.left != kNone) choices.push_back({g, g + 1, weight * saved / room(gap)});
+      if (fetched && gap.left != kNone) choices.push_back({g, g + 1, factor * saved / room(gap)});
       all_saved += saved;
       all_room += room(gap);
     }
-    if (is_source) choices.push_back({first, last, weight * all_saved / all_room});
+    if (is_source) choices.push_back({first, last, factor * all_saved / all_room});
   }
   std::ranges::stable_sort(choices, std::greater(), &Choice::worth);
   return choices;

@@ -27,8 +27,6 @@ from planner.diagnosis.fit.workers import started
 from planner.recording.pytorch.fake.placeholders import MADE_UP
 from planner.recording.pytorch.fake.running import on_fake_gpu
 
-_CUT_SHORT = "the largest"
-
 
 @dataclass(frozen=True)
 class Answer:
@@ -125,26 +123,28 @@ def _size_with_alternative(trials: Trials, setup: Setup) -> None:
 
 def _searched(
     trials: Trials, setup: Setup, note: Callable[[str], None]
-) -> tuple[int, int | None, list[Remedy]]:
-    """The largest batch, the longest text and the remedies."""
+) -> tuple[int, int | None, bool, list[Remedy]]:
+    """The largest batch, the longest text, whether both searches finished, and the remedies."""
     searches: list[Callable[[Trials, Setup], Any]] = [largest_batch, largest_length]
     searches += () if trials.fits(setup) else (compiled, *SEARCHES)
     jobs: list[Callable[[], Any]] = [partial(search, trials, setup) for search in searches]
     found: list[Remedy] = []
     with started(jobs, cores() if cores() > 1 else 0) as (batch, length, *remedies):
-        sizes = []
+        sizes, are_known = [], True
         for name, wait, known in (("batch", batch, setup.batch), ("length", length, setup.length)):
             try:
                 sizes.append(wait())
             except InputError as error:
+                are_known = False
                 sizes.append(known if trials.fits(setup) else 0)
-                note(f"{_CUT_SHORT} {name} may be above {sizes[-1]}, since at another, {error}")
+                note(f"the largest {name} may be above {sizes[-1]}, since at another, {error}")
         for wait in remedies:
             try:
                 found += wait()
             except InputError as error:
                 note(f"a remedy was left out: {error}")
-    return sizes[0], sizes[1], sorted(found, key=lambda r: (not r.same_training, r.time_overhead))
+    found.sort(key=lambda r: (not r.same_training, r.time_overhead))
+    return sizes[0], sizes[1], are_known, found
 
 
 def answer(
@@ -162,7 +162,7 @@ def answer(
             setup = replace(setup, length=shortest)
         _size_with_alternative(trials, setup)
         notes |= dict.fromkeys(_assumptions(trials, setup))
-        batch, length, remedies = _searched(trials, setup, notes.setdefault)
+        batch, length, are_limits_known, remedies = _searched(trials, setup, notes.setdefault)
         trace = trials.trace(setup) if with_trace else None
     notes.pop(MADE_UP, None)  # initializers ask about random weights, which changes no size
     return Answer(
@@ -176,6 +176,6 @@ def answer(
         length,
         remedies,
         [*notes],
-        not any(note.startswith(_CUT_SHORT) for note in notes),
+        are_limits_known,
         trace,
     )

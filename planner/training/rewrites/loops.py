@@ -144,8 +144,8 @@ def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
 @torch.library.custom_op("planner::in_parts", mutates_args=())
 def in_parts(tensors: list[Tensor], sizes: list[int], key: str) -> list[Tensor]:
     body, total = bodies[key], sizes[0]
-    count, retrying = getattr(_chosen, "settings", (1, lambda work: work()))
-    most, totals = part_rows(total, count), list[Tensor]()
+    chosen_parts, retrying = getattr(_chosen, "settings", (1, lambda work: work()))
+    most, totals = part_rows(total, chosen_parts), list[Tensor]()
     tensors = [tensor.detach() for tensor in tensors]
     start = 0
 
