@@ -10,8 +10,10 @@ With `dry`, launches are dropped and only small integer tensors in eager code ge
 of full size allocates what it really would. No time is real. cuBLAS and cuDNN take no workspace.
 """
 
+import atexit
 import os
 import sys
+import time
 
 from tests.stand_in import runtime
 
@@ -28,6 +30,9 @@ def install(dry=False):
     import torch
 
     torch.cuda.init()
+    # Autograd's device thread frees Python objects after `backward` has returned. If Python is
+    # shutting down by then, PyTorch aborts (its issue 38228), and it offers no way to wait.
+    atexit.register(time.sleep, 0.1)
 
     from tests.stand_in import aten, triton_kernels
 
