@@ -120,10 +120,20 @@ class Remembering(torch.optim.Optimizer):
             self.state[weight] = {age: torch.zeros_like(weight) for age in range(8)}
 
 
+LIBRARY = torch.library.Library("optimizer_tests", "DEF")
+LIBRARY.define("clip_(Tensor(a!) gradient) -> ()")
+LIBRARY.impl("clip_", lambda _: pytest.fail("a dry step ran another library's kernel"), "CUDA")
+
 PREPARATIONS = {
     "numpy": lambda _, gradient: through_the_host(gradient.norm()),
     "tolist": lambda _, gradient: gradient[0].tolist(),
     "counting": lambda optimizer, _: optimizer.steps.add_(1),
+    "a mask": lambda _, gradient: gradient[gradient > 0].mean(),
+    "nonzero": lambda _, gradient: gradient.nonzero(),
+    "unique": lambda _, gradient: gradient.unique(),
+    "equal": lambda _, gradient: torch.equal(gradient, gradient),
+    "a tensor on the device": lambda _, gradient: gradient * torch.ones(256, device="cuda"),
+    "another library's kernel": lambda _, gradient: torch.ops.optimizer_tests.clip_(gradient),
 }
 
 

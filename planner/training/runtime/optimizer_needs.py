@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from planner.pytorch_internals import compiler, eager
+from planner.pytorch_internals.dispatch import schema_of
 from planner.recording.pytorch.operators import describe, tensors_in
 from planner.training.runtime.log import Storages
 from planner.training.step.record import Update
@@ -90,6 +91,21 @@ def with_groups(optimizer: Optimizer, groups: list[dict[str, Any]], state: Any) 
     return other
 
 
+def _on_ones(function: Any, args: Any, kwargs: Any) -> Any:
+    """For an operator that needs data. With ones, a mask selects the most that it can."""
+
+    def ones(value: Any) -> Any:
+        is_elsewhere = isinstance(value, Tensor) and not value.is_cpu
+        return torch.ones_like(value, device=_HOST) if is_elsewhere else value
+
+    def without_data(value: Any) -> Any:
+        is_kept = not isinstance(value, Tensor) or kwargs.get("device") == _HOST
+        return value if is_kept else value.to("meta")
+
+    args, kwargs = compiler.tree_map(ones, (args, kwargs))
+    return compiler.tree_map(without_data, function(*args, **kwargs))
+
+
 class _Meter(eager.EagerMode):  # type: ignore[no-untyped-call]
     """What the step reads of tensors with no data is ones. It writes to none of the user's."""
 
@@ -106,14 +122,18 @@ class _Meter(eager.EagerMode):  # type: ignore[no-untyped-call]
         self._calls += 1
         if self._calls > _MOST_CALLS:
             raise TimeoutError
-        if function is compiler.ITEM and args[0].is_meta:
-            return torch.ones((), dtype=args[0].dtype, device=_HOST).item()
         written = [tensor for tensor in operator.written(args, kwargs) if not tensor.is_meta]
         if not set(map(key_of, written)) <= set(map(key_of, self._own)):
             return None if operator.name.startswith("_foreach") else written[0]
-        if operator.name == "_to_copy" and args[0].is_meta and kwargs.get("device") == _HOST:
-            args = (torch.ones((), dtype=args[0].dtype, device=_HOST).expand(args[0].shape),)
-        result = function(*args, **kwargs)
+        try:
+            result = function(*args, **kwargs)
+        except RuntimeError:
+            if operator.is_builtin:
+                result = _on_ones(function, args, kwargs)
+            elif schema_of(function).returns:  # another library's may be a collective, so never run
+                raise
+            else:
+                result = None
         self.made.freed()
         given = set(map(key_of, tensors_in([*args, *kwargs.values()])))
         for tensor in tensors_in([result]):
